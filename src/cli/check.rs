@@ -1,0 +1,31 @@
+//! `check`.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use super::Outcome;
+use super::options::Paths;
+use crate::clock::Clock;
+use crate::pipeline::Plan;
+use crate::yaml::Settings;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  humpyard check pipelines/")]
+pub struct Args {
+    #[command(flatten)]
+    paths: Paths,
+}
+
+impl Args {
+    pub fn execute(self) -> Outcome {
+        let plan = Plan::compile(
+            &self.paths.roots()?.read()?,
+            &Settings::from_environment(),
+            Clock::System,
+        )?;
+        for pipeline in &plan.pipelines {
+            writeln!(std::io::stdout(), "ok  {}", pipeline.file.path.display())?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

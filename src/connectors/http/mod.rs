@@ -1,0 +1,19 @@
+//! `http`.
+
+mod client;
+mod listener;
+mod receive;
+mod request;
+pub mod server;
+mod sink;
+mod source;
+
+pub use client::{Client, DEFAULT_TIMEOUT};
+pub use listener::Listeners;
+pub use request::{encode_body, parse_method, parse_url};
+pub use sink::HttpSinkOptions;
+pub use source::HttpSourceOptions;
+
+fn endpoint(port: u16, path: &str) -> String {
+    format!("{path} on this machine's port {port}")
+}

@@ -1,0 +1,117 @@
+//! The `http` sink.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::Deserialize;
+
+use super::request::{JSON, Requester, StatusKind};
+use crate::connectors::tls::TlsOptions;
+use crate::connectors::{Output, SinkOptions, SinkUse};
+use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
+use crate::message::Message;
+use crate::message::json::{self, Document, Scanner};
+use crate::script::{Compiler, ScriptOptions, Stop};
+use crate::yaml::{Error, Text};
+
+/// Sends one request per message or, with `batch`, a JSON array. Redirects are never followed.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HttpSinkOptions {
+    /// Template. Values are percent-encoded, unless one is the whole URL.
+    pub(super) url: Text,
+    /// Template. Default: `POST`.
+    pub(super) method: Option<Text>,
+    /// Templates. The message's own headers are not sent.
+    #[serde(default)]
+    pub(super) headers: BTreeMap<String, Text>,
+    /// Rhai giving the body: text as it is, anything else as JSON. Default: the payload.
+    pub(super) body: Option<ScriptOptions>,
+    /// Template; for the whole exchange. Default: 30s.
+    pub(super) timeout: Option<Text>,
+    /// What a status (`404`) or a class (`4xx`) means: `ok`, `unavailable`, `failed` or `rejected`.
+    #[serde(default)]
+    pub(super) status: BTreeMap<String, StatusKind>,
+    /// A private authority or a client certificate, for `https`.
+    pub(super) tls: Option<TlsOptions>,
+}
+
+impl SinkOptions for HttpSinkOptions {
+    fn compile(self, compiler: &Compiler<'_>, usage: SinkUse) -> Result<Output, Error> {
+        let requester = Requester::compile(self, "POST", compiler)?;
+        Ok(Output::Sink(Arc::new(HttpSink { requester, batched: usage.batched })))
+    }
+}
+
+struct HttpSink {
+    requester: Requester,
+    batched: bool,
+}
+
+#[async_trait]
+impl Sink for HttpSink {
+    fn defaults(&self) -> SinkDefaults {
+        SinkDefaults {
+            many_destinations: self.requester.has_many_hosts(),
+            ..SinkDefaults::one_by_one(16)
+        }
+    }
+
+    fn endpoint(&self) -> Option<String> {
+        let url = self
+            .requester
+            .fixed_url()
+            .filter(|url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")))?;
+        Some(super::endpoint(url.port_or_known_default()?, url.path()))
+    }
+
+    fn route(&self, message: &Message, scanner: &mut Scanner) -> Result<Route, Stop> {
+        self.requester.route(message, self.batched, scanner)
+    }
+
+    async fn send(&self, batch: &[Message]) -> Sent {
+        let request = match self.request(batch) {
+            Ok(request) => request,
+            Err(Stop::Fail(fault)) => return Sent::All(Verdict::Rejected(fault.into())),
+            Err(other) if batch.len() == 1 => return Sent::All(other.into()),
+            // It concerns one message, which splitting the batch will find.
+            Err(other) => return Sent::All(Verdict::Rejected(other.into_fault().into())),
+        };
+        Sent::All(match self.requester.send(request).await {
+            Ok(response) => {
+                response.excerpt().await;
+                Verdict::Delivered
+            }
+            Err(verdict) => verdict,
+        })
+    }
+}
+
+impl HttpSink {
+    fn request(&self, batch: &[Message]) -> Result<reqwest::Request, Stop> {
+        let mut scanner = Scanner::default();
+        let array = self.batched.then(|| self.array(batch, &mut scanner)).transpose()?;
+        self.requester.request(&batch[0], array.map(Into::into), &mut scanner)
+    }
+
+    fn array(&self, batch: &[Message], scanner: &mut Scanner) -> Result<Vec<u8>, Stop> {
+        let (mut array, mut members) = (Vec::new(), Vec::new());
+        for message in batch {
+            array.push(if array.is_empty() { b'[' } else { b',' });
+            // One request has no headers for each message's cause of death.
+            if message.meta.death.is_some() {
+                json::write(&message.view(), &mut array);
+                continue;
+            }
+            match self.requester.body(message, scanner)? {
+                (body, kind) if kind == JSON => array.extend_from_slice(
+                    Document::scan(json::without_bom(&body), &mut members)?.json,
+                ),
+                (text, _) => json::write(&String::from_utf8_lossy(&text), &mut array),
+            }
+        }
+        array.push(b']');
+        Ok(array)
+    }
+}

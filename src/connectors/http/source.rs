@@ -1,0 +1,138 @@
+//! The `http` source.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use tokio::sync::oneshot;
+
+use super::listener::{self, Listener};
+use super::receive::{Caller, Door};
+use super::server::Address;
+use crate::connectors::{Input, SourceOptions, SourcePlan, SourceSetup};
+use crate::flow::{Arrival, Limit, Source, SourceError};
+use crate::formats::Reading;
+use crate::message::{Settled, Ticket};
+use crate::script::{Compiler, Script, ScriptOptions};
+use crate::secret::Secret;
+use crate::yaml::Error;
+
+/// Takes each request as a message, and answers 200 once the store has it. Sources can share a port.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HttpSourceOptions {
+    /// `HOST:PORT`. Off loopback, `token`, `verify` or `public` is needed.
+    listen: Address,
+    /// Default: `/`.
+    #[serde(default)]
+    path: String,
+    /// Callers must send `Authorization: Bearer` with this.
+    token: Option<Secret>,
+    /// Rhai that must give `true`, as for a signature. It alone sees credential headers.
+    verify: Option<ScriptOptions>,
+    /// Lets anyone on the network send. Default: `false`.
+    #[serde(default)]
+    public: bool,
+}
+
+pub struct HttpPlan {
+    listen: Address,
+    path: String,
+    pub(super) token: Option<Secret>,
+    pub(super) verify: Option<Script>,
+}
+
+impl SourceOptions for HttpSourceOptions {
+    fn compile(self, compiler: &Compiler<'_>, _: &Reading) -> Result<Input, Error> {
+        let is_guarded = self.token.is_some() || self.verify.is_some();
+        if !(self.listen.0.ip().is_loopback() || is_guarded || self.public) {
+            return Err(Error::new("anyone on the network could send to this source")
+                .help("give it a `token` or a `verify`, or say `public: true`"));
+        }
+        Ok(Input::Source(Arc::new(HttpPlan {
+            listen: self.listen,
+            path: listener::normalize(&self.path),
+            token: self.token,
+            verify: self.verify.map(|verify| compiler.script(verify, None)).transpose()?,
+        })))
+    }
+}
+
+impl SourcePlan for HttpPlan {
+    fn open(self: Arc<Self>, setup: SourceSetup) -> Result<Box<dyn Source>, String> {
+        let listener = setup.listeners.listen(self.listen.0, &setup.context)?;
+        let door = listener.door(&self.path);
+        Ok(Box::new(HttpSource {
+            keeper: Arc::new((self, setup)),
+            listener,
+            door,
+            unanswered: HashMap::new(),
+            taken: 0,
+        }))
+    }
+
+    fn endpoints(&self) -> Vec<String> {
+        vec![super::endpoint(self.listen.0.port(), &self.path)]
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn needs_inbox(&self) -> bool {
+        true
+    }
+}
+
+struct HttpSource {
+    keeper: Arc<(Arc<HttpPlan>, SourceSetup)>,
+    listener: Arc<Listener>,
+    door: Arc<Door>,
+    unanswered: HashMap<u64, oneshot::Sender<()>>,
+    taken: u64,
+}
+
+#[async_trait]
+impl Source for HttpSource {
+    fn start(&mut self) {
+        self.door.keeper.store(Some(Arc::clone(&self.keeper)));
+        let (plan, setup) = &*self.keeper;
+        tracing::info!(source = %setup.station.path, url = format!("http://{}{}", self.listener.address, plan.path), "listening");
+    }
+
+    async fn next(&mut self, limit: Limit) -> Result<Option<Vec<Arrival>>, SourceError> {
+        loop {
+            let knock = self.door.knocked.notified();
+            let (mut arrivals, mut bytes) = (Vec::new(), 0);
+            while arrivals.len() < limit.count && bytes < limit.bytes {
+                let Some(Caller { message, safe }) = self.door.waiting.lock().pop_front() else {
+                    break;
+                };
+                bytes += message.weight();
+                self.taken += 1;
+                self.unanswered.insert(self.taken, safe);
+                arrivals.push(Arrival::new(message, Ticket { stream: 0, position: self.taken }));
+            }
+            if !arrivals.is_empty() {
+                return Ok(Some(arrivals));
+            }
+            knock.await;
+        }
+    }
+
+    async fn settle(&mut self, outcomes: &[Settled]) {
+        for outcome in outcomes {
+            if let Some(caller) =
+                self.unanswered.remove(&outcome.ticket.position).filter(|_| outcome.safe)
+            {
+                _ = caller.send(());
+            }
+        }
+    }
+
+    async fn set_paused(&mut self, paused: bool) {
+        self.door.paused.store(paused, Ordering::Relaxed);
+    }
+}

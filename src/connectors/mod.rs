@@ -1,0 +1,165 @@
+//! The connectors, a file or folder each. They move bytes and classify errors; none has a retry loop
+//! or a breaker of its own. To add one, write it and name it in [`CONNECTORS`].
+
+mod discard;
+mod file;
+pub mod http;
+#[cfg(feature = "kafka")]
+mod kafka;
+mod line;
+mod link;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
+mod reader_thread;
+mod script;
+pub mod stdio;
+mod tls;
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+
+use crate::flow::{Context, Sink, Source};
+use crate::formats::Reading;
+use crate::message::{Origin, Station};
+use crate::script::Compiler;
+use crate::yaml::{Error, Node};
+
+pub const CONNECTORS: &[Connector] = &[
+    #[cfg(feature = "kafka")]
+    Connector::named("kafka")
+        .source::<kafka::KafkaSourceOptions>()
+        .sink::<kafka::KafkaSinkOptions>(),
+    #[cfg(feature = "rabbitmq")]
+    Connector::named("rabbitmq")
+        .source::<rabbitmq::RabbitSourceOptions>()
+        .sink::<rabbitmq::RabbitSinkOptions>(),
+    Connector::named("http").source::<http::HttpSourceOptions>().sink::<http::HttpSinkOptions>(),
+    Connector::named("file").source::<file::FileSourceOptions>().sink::<file::FileSinkOptions>(),
+    Connector::named("stdin").source::<stdio::StdinOptions>(),
+    Connector::named("stdout").sink::<stdio::StdoutOptions>(),
+    Connector::named("pipeline")
+        .source::<link::LinkSourceOptions>()
+        .sink::<link::LinkSinkOptions>(),
+    Connector::named("script").sink::<script::ScriptSinkOptions>(),
+    Connector::named("discard").sink::<discard::DiscardOptions>(),
+];
+
+/// The connectors that each have a Cargo feature of their name.
+pub const OPTIONAL: &[&str] = &["kafka", "rabbitmq"];
+
+type CompileSource = fn(&Node, &Compiler<'_>, &Reading) -> Result<Input, Error>;
+type CompileSink = fn(&Node, &Compiler<'_>, SinkUse) -> Result<Output, Error>;
+
+pub struct Connector {
+    pub name: &'static str,
+    pub source: Option<CompileSource>,
+    pub sink: Option<CompileSink>,
+}
+
+impl Connector {
+    const fn named(name: &'static str) -> Self {
+        Self { name, source: None, sink: None }
+    }
+
+    const fn source<T: SourceOptions>(self) -> Self {
+        Self {
+            source: Some(|node, compiler, reading| {
+                compiler.options::<T>(node)?.compile(compiler, reading)
+            }),
+            ..self
+        }
+    }
+
+    const fn sink<T: SinkOptions>(self) -> Self {
+        Self {
+            sink: Some(|node, compiler, usage| {
+                compiler.options::<T>(node)?.compile(compiler, usage)
+            }),
+            ..self
+        }
+    }
+}
+
+trait SourceOptions: DeserializeOwned {
+    /// Checks all that can be checked without connecting.
+    fn compile(self, compiler: &Compiler<'_>, reading: &Reading) -> Result<Input, Error>;
+}
+
+trait SinkOptions: DeserializeOwned {
+    /// Checks all that can be checked without connecting. The sink connects when it is first used.
+    fn compile(self, compiler: &Compiler<'_>, usage: SinkUse) -> Result<Output, Error>;
+}
+
+#[derive(Clone, Copy)]
+pub struct SinkUse {
+    /// The user asked for `batch`.
+    pub batched: bool,
+}
+
+#[derive(Clone)]
+pub enum Input {
+    Source(Arc<dyn SourcePlan>),
+    /// Receives from other pipelines.
+    Link,
+}
+
+pub enum Output {
+    Sink(Arc<dyn Sink>),
+    /// Sends to the pipeline of this name.
+    Link(String),
+}
+
+/// A checked source that has not been opened.
+pub trait SourcePlan: Send + Sync {
+    /// Does what could fail at once, such as taking a port, and reads nothing yet. A reload opens all
+    /// of its new sources before it changes anything.
+    fn open(self: Arc<Self>, setup: SourceSetup) -> Result<Box<dyn Source>, String>;
+
+    /// The places that it reads from, as its connector's sink would name them.
+    fn endpoints(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn reads(&self, endpoint: &str) -> bool {
+        self.endpoints().iter().any(|own| own == endpoint)
+    }
+
+    /// Whether no other source may have the same endpoints.
+    fn is_exclusive(&self) -> bool {
+        false
+    }
+
+    /// Whether a caller waits for the acknowledgement, which must then not depend on a sink.
+    fn needs_inbox(&self) -> bool {
+        false
+    }
+
+    /// Whether it cuts its input into records itself, as opposed to receiving whole messages.
+    fn reads_streams(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Clone)]
+pub struct SourceSetup {
+    pub station: Station,
+    pub reading: Reading,
+    pub context: Arc<Context>,
+    pub listeners: Arc<http::Listeners>,
+}
+
+impl SourceSetup {
+    fn origin(&self, identity: impl Into<compact_str::CompactString>) -> Origin {
+        Origin::new(self.station.step(), self.reading.format.of_records(), identity)
+    }
+}
+
+/// An error with its causes, for libraries whose own message is only "request failed".
+fn with_causes(error: &dyn std::error::Error) -> String {
+    let mut texts: Vec<_> = std::iter::successors(Some(error), |error| error.source())
+        .map(ToString::to_string)
+        .collect();
+    texts.dedup_by(|cause, outer| outer.contains(cause.as_str()));
+    texts.join(": ")
+}

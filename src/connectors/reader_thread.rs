@@ -1,0 +1,67 @@
+//! Blocking reads, on a thread that stays one batch ahead of its source.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+
+use crate::clock::Time;
+use crate::flow::{Arrival, Limit, SourceError};
+use crate::formats::Record;
+use crate::message::{Message, Origin, Ticket};
+
+type Read = Result<Vec<Arrival>, String>;
+
+pub struct ReaderThread {
+    batches: mpsc::Receiver<Read>,
+    unread: VecDeque<Arrival>,
+}
+
+impl ReaderThread {
+    /// `open` runs on the thread, and gives the function that reads a batch, or `None` at the end.
+    pub fn spawn<F: FnMut() -> Option<Read>>(open: impl FnOnce() -> F + Send + 'static) -> Self {
+        let (sender, batches) = mpsc::channel(2);
+        let runtime = Handle::current();
+        std::thread::spawn(move || {
+            let mut read = open();
+            // The place is reserved first, so that what has been read is never stuck on this thread.
+            while let Ok(place) = runtime.block_on(sender.reserve()) {
+                match read() {
+                    Some(Ok(batch)) if batch.is_empty() => {}
+                    Some(batch) => place.send(batch),
+                    None => return,
+                }
+            }
+        });
+        Self { batches, unread: VecDeque::new() }
+    }
+
+    pub async fn next(&mut self, limit: Limit) -> Result<Option<Vec<Arrival>>, SourceError> {
+        if self.unread.is_empty() {
+            let Some(batch) = self.batches.recv().await else { return Ok(None) };
+            self.unread = batch.map_err(SourceError::Fatal)?.into();
+        }
+        Ok(Some(limit.take(&mut self.unread)))
+    }
+
+    pub fn leftovers(&mut self) -> Vec<Arrival> {
+        self.batches.close();
+        let queued = std::iter::from_fn(|| self.batches.try_recv().ok()).flatten().flatten();
+        self.unread.drain(..).chain(queued).collect()
+    }
+}
+
+pub fn arrivals(
+    records: Vec<Record>,
+    origin: &Arc<Origin>,
+    stream: i64,
+    now: Time,
+) -> Vec<Arrival> {
+    let arrival = |Record { payload, line, fault }| Arrival {
+        message: Message::new(Some(payload), Arc::clone(origin), line, now),
+        ticket: Ticket { stream, position: line },
+        fault,
+    };
+    records.into_iter().map(arrival).collect()
+}

@@ -1,0 +1,69 @@
+//! How far each file has been read. Kept in memory and saved now and then, so that a short run never
+//! needs a data folder.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use crate::store::{Error, Op, Store};
+
+const PREFIX: &str = "bookmark/";
+
+#[derive(Default)]
+pub struct Bookmarks(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    positions: BTreeMap<Bytes, u64>,
+    unsaved: BTreeSet<Bytes>,
+    saved: BTreeSet<Bytes>,
+}
+
+impl Bookmarks {
+    pub async fn load(&self, store: &Store) -> Result<(), Error> {
+        let stored = store.values(PREFIX.into()).await?;
+        let mut state = self.0.lock();
+        for (name, position) in stored {
+            state.saved.insert(name.clone());
+            state.positions.insert(name, position[..].try_into().map_or(0, u64::from_be_bytes));
+        }
+        Ok(())
+    }
+
+    pub fn get(&self, name: &str) -> u64 {
+        self.0.lock().positions.get(name.as_bytes()).copied().unwrap_or(0)
+    }
+
+    pub fn set(&self, name: &str, position: u64) {
+        let (mut state, name) = (self.0.lock(), Bytes::from(name.to_owned()));
+        if state.positions.insert(name.clone(), position) != Some(position) {
+            state.unsaved.insert(name);
+        }
+    }
+
+    pub fn forget(&self, prefix: &str) {
+        let State { positions, unsaved, .. } = &mut *self.0.lock();
+        let forgotten = positions.extract_if(.., |name, _| name.starts_with(prefix.as_bytes()));
+        unsaved.extend(forgotten.map(|(name, _)| name));
+    }
+
+    /// A bookmark that a crash takes back only costs repeats, so this waits for no sync.
+    pub fn save(&self, store: &Store) {
+        let State { positions, unsaved, saved } = &mut *self.0.lock();
+        let change = |name: Bytes| {
+            let key = [PREFIX.as_bytes(), &name].concat().into();
+            match positions.get(&name) {
+                Some(position) => {
+                    saved.insert(name);
+                    Some(Op::Set(key, position.to_be_bytes().to_vec().into()))
+                }
+                None => saved.remove(&name).then_some(Op::Delete(key)),
+            }
+        };
+        let ops: Vec<_> = std::mem::take(unsaved).into_iter().filter_map(change).collect();
+        if !ops.is_empty() {
+            store.tidy(ops);
+        }
+    }
+}

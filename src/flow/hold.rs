@@ -1,0 +1,258 @@
+//! A durable queue with a task that releases it, best rank first. Priority, delays, retries, replays
+//! and the HTTP source's inbox differ only in the rank that they give.
+//!
+//! A message is acknowledged upstream once it is synced here, and leaves only once it is safe
+//! further on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::{Batch, Context, Demand, Next, Outlet, Phase, Reach, expiry};
+use crate::clock::Time;
+use crate::message::{Custody, Envelope, Intake, Message, Settled, Ticket};
+use crate::store::{Claim, Claimed, Entry, Kind, Op, QueueId, Rank};
+
+const MAX_CLAIM: usize = 4096;
+
+pub struct Hold {
+    pub(super) queue: QueueId,
+    pub(super) context: Arc<Context>,
+    /// `None` while the queue's name is not in any pipeline: its messages are stranded.
+    pub(super) release: watch::Sender<Option<Arc<Release>>>,
+    state: Arc<Mutex<State>>,
+    head_moved: Notify,
+}
+
+/// Where a hold's messages go, and when.
+pub struct Release {
+    pub next: Next,
+    pub outlet: Outlet,
+    /// Orders are times to wait for. Otherwise messages leave as soon as there is room.
+    pub timed: bool,
+    pub reach: Reach,
+    /// Messages are dead-lettered at their due time, which is this long after they came.
+    pub ttl: Option<Duration>,
+    /// Messages keep their due time, for `next` to honour.
+    pub hands_on_due: bool,
+}
+
+impl Release {
+    pub fn when_due(next: Next, outlet: Outlet) -> Self {
+        Self { next, outlet, timed: true, reach: Reach::Ahead, ttl: None, hands_on_due: false }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// No unleased entry has a lower order. `None` if there is none at all.
+    head: Option<i64>,
+    claiming: bool,
+    /// Put, but not yet counted by the store.
+    unsynced: u64,
+}
+
+/// A message and its place in the queue.
+pub struct Placed {
+    pub envelope: Envelope,
+    pub order: i64,
+    /// Replaces the held message that has the same one.
+    pub unique: Option<Bytes>,
+}
+
+impl Placed {
+    pub fn until(due: Time, mut envelope: Envelope) -> Self {
+        envelope.message.meta.due = Some(due);
+        Self { envelope, order: due.0, unique: None }
+    }
+
+    /// First in, first out, whatever the clock does.
+    pub fn in_turn(envelope: Envelope) -> Self {
+        Self { envelope, order: 0, unique: None }
+    }
+}
+
+impl Hold {
+    pub fn spawn(context: &Arc<Context>, queue: QueueId) -> Arc<Self> {
+        let (release, state, head_moved) = Default::default();
+        let hold =
+            Arc::new(Self { queue, context: Arc::clone(context), release, state, head_moved });
+        // Before the task runs, so that nothing skips a queue that only looks empty.
+        hold.look_again();
+        context.spawn_intake(Arc::clone(&hold).run());
+        context.spawn(expiry::sweep(Arc::clone(&hold)));
+        hold
+    }
+
+    pub fn direct(&self, release: Option<Release>) {
+        self.release.send_replace(release.map(Arc::new));
+    }
+
+    pub fn put(&self, batch: Vec<Placed>) {
+        let Some(best) = batch.iter().map(|placed| placed.order).min() else { return };
+        let (store, count) = (&self.context.store, batch.len() as u64);
+        let (entries, acks): (_, Vec<_>) = (store.sequence(batch.len())..)
+            .zip(batch)
+            .map(|(sequence, Placed { envelope, order, unique })| {
+                let value = envelope.message.encode();
+                (Entry { rank: Rank { order, sequence }, value, unique }, envelope.ack)
+            })
+            .unzip();
+        let shared = Arc::clone(&self.state);
+        let mut state = self.state.lock();
+        state.unsynced += count;
+        store.commit(vec![Op::Put(self.queue.clone(), entries)], move || {
+            shared.lock().unsynced -= count;
+            acks.into_iter().for_each(|ack| ack.safe());
+        });
+        self.lower_head(&mut state, Some(best));
+    }
+
+    /// Waits until the queue is below `capacity` and the store has space.
+    pub async fn room(&self, demand: Demand, capacity: Option<u64>) -> usize {
+        let store = &self.context.store;
+        if demand.custody == Custody::Source {
+            store.space().await;
+        }
+        let Some(capacity) = capacity else { return usize::MAX };
+        loop {
+            let unsynced = self.state.lock().unsynced;
+            let stored = store.len(&self.queue);
+            if let Some(room @ 1..) = capacity.checked_sub(stored + unsynced) {
+                return room.try_into().unwrap_or(usize::MAX);
+            }
+            if unsynced > 0 {
+                _ = store.committed(Vec::new()).await;
+            } else {
+                store.until(|summary| summary.len(&self.queue) != stored).await;
+            }
+        }
+    }
+
+    /// Whether a message could skip the queue without overtaking any other.
+    pub fn is_open_and_empty(&self) -> bool {
+        let state = self.state.lock();
+        state.head.is_none() && !state.claiming && !self.is_held_back()
+    }
+
+    fn is_held_back(&self) -> bool {
+        let signals = self.context.signals.borrow();
+        signals.phase != Phase::Running || signals.is_paused(&self.queue.owner)
+    }
+
+    fn lower_head(&self, state: &mut State, order: Option<i64>) {
+        let head = state.head.into_iter().chain(order).min();
+        if std::mem::replace(&mut state.head, head) != head {
+            self.head_moved.notify_one();
+        }
+    }
+
+    fn look_again(&self) {
+        if self.context.store.len(&self.queue) > 0 {
+            self.lower_head(&mut self.state.lock(), Some(i64::MIN));
+        }
+    }
+
+    async fn run(self: Arc<Self>) {
+        let mut intake = Intake::new(Custody::Store);
+        let (mut signals, mut releases) =
+            (self.context.signals.subscribe(), self.release.subscribe());
+        self.look_again();
+        while signals.borrow().phase == Phase::Running || !intake.is_idle() {
+            let release = releases.borrow_and_update().clone();
+            let release = release.filter(|_| intake.budget_left() > 0 && !self.is_held_back());
+            tokio::select! {
+                biased;
+                settled = intake.settled() => self.settle(&settled),
+                _ = signals.changed() => self.look_again(),
+                _ = releases.changed() => {}
+                count = self.demand(release.as_deref()) => {
+                    let Some(release) = release else { continue };
+                    if self.release_some(&release, count, &mut intake).await.is_err() {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Waits until something is due and the next node has room for it.
+    async fn demand(&self, release: Option<&Release>) -> usize {
+        let Some(release) = release else { return std::future::pending().await };
+        loop {
+            let head = self.state.lock().head;
+            let due = head.map(|order| Time(if release.timed { order } else { i64::MIN }));
+            tokio::select! {
+                biased;
+                () = self.context.clock.reach(due) => break,
+                () = self.head_moved.notified() => {}
+            }
+        }
+        release.next.room(Demand { reach: release.reach, custody: Custody::Store }).await
+    }
+
+    async fn release_some(
+        &self,
+        release: &Release,
+        count: usize,
+        intake: &mut Intake,
+    ) -> Result<(), crate::store::Error> {
+        let up_to = if release.timed { self.context.clock.now().0 } else { i64::MAX };
+        let claim =
+            Claim { count: count.min(MAX_CLAIM), bytes: intake.budget_left() / 2 + 1, up_to };
+        let claiming = {
+            let mut state = self.state.lock();
+            (state.head, state.claiming) = (None, true);
+            self.context.store.claim(self.queue.clone(), claim)
+        };
+        let Claimed { entries, next } = claiming.await?;
+        let mut batch = self.open(entries, intake);
+        if release.ttl.is_some() {
+            batch = expiry::bury_expired(batch, &release.outlet);
+        }
+        if !release.hands_on_due {
+            batch.iter_mut().for_each(|envelope| envelope.message.meta.due = None);
+        }
+        // A reload during the claim must not send these down the old graph.
+        let current = self.release.borrow().clone();
+        let release = current.as_deref().unwrap_or(release);
+        if !matches!(self.queue.kind, Kind::Before(_) | Kind::Moved) {
+            release.outlet.passed(batch.len());
+        }
+        if !batch.is_empty() {
+            release.next.push(batch);
+        }
+        let mut state = self.state.lock();
+        state.claiming = false;
+        self.lower_head(&mut state, next);
+        Ok(())
+    }
+
+    /// Decodes leased entries. One that cannot be read stays leased, and so on disk and out of the way.
+    pub(super) fn open(&self, entries: Vec<Entry>, intake: &mut Intake) -> Batch {
+        let open = |Entry { rank, value, .. }| {
+            let message = decode(&self.queue, &value)?;
+            let ack = intake
+                .issue(Ticket { stream: rank.order, position: rank.sequence }, message.weight());
+            Some(Envelope { message, ack })
+        };
+        entries.into_iter().filter_map(open).collect()
+    }
+
+    /// Removes the safe. The others stay leased until a restart, as at any source.
+    pub(super) fn settle(&self, settled: &[Settled]) {
+        let safe = settled.iter().filter(|outcome| outcome.safe);
+        let ranks =
+            safe.map(|safe| Rank { order: safe.ticket.stream, sequence: safe.ticket.position });
+        self.context.store.tidy(vec![Op::Remove(self.queue.clone(), ranks.collect())]);
+    }
+}
+
+pub(super) fn decode(queue: &QueueId, record: &[u8]) -> Option<Message> {
+    let report =
+        |error| tracing::error!(owner = %queue.owner, %error, "a stored message cannot be read");
+    Message::decode(record).map_err(report).ok()
+}

@@ -1,0 +1,158 @@
+//! The ways out of a station other than onward: delivered, discarded or dead.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+
+use compact_str::CompactString;
+use parking_lot::Mutex;
+
+use super::{Context, Next};
+use crate::message::{Custody, Death, Envelope, Message, Station};
+use crate::script::{Fault, Stop};
+use crate::secret;
+use crate::store::{Entry, Kind, Op, QueueId, Rank};
+
+/// A message that has died this often is going round in circles, and is kept in the store.
+const MAX_HOPS: u32 = 8;
+/// Reasons are made up by scripts, so there must be a limit to how many are counted apart.
+const MAX_REASONS: usize = 64;
+const MAX_REASON_LENGTH: usize = 120;
+const MAX_ERROR_LENGTH: usize = 1000;
+
+#[derive(Default)]
+pub struct Counters {
+    /// Read by a source, passed on by a stage or delivered by a sink.
+    pub passed: AtomicU64,
+    pub retried: AtomicU64,
+    pub dead: AtomicU64,
+    pub discarded: Mutex<BTreeMap<CompactString, u64>>,
+    last_logged_second: AtomicI64,
+}
+
+#[derive(Clone)]
+pub struct Outlet {
+    pub station: Station,
+    pub context: Arc<Context>,
+    pub counters: Arc<Counters>,
+    dead_letter: Option<Next>,
+}
+
+impl Outlet {
+    /// Without a `dead_letter` sink, the store keeps the dead.
+    pub fn new(context: &Arc<Context>, station: Station, dead_letter: Option<Next>) -> Self {
+        Self {
+            counters: context.counters(&station),
+            station,
+            context: Arc::clone(context),
+            dead_letter,
+        }
+    }
+
+    pub fn passed(&self, count: usize) {
+        self.counters.passed.fetch_add(count as u64, Relaxed);
+    }
+
+    pub fn deliver(&self, envelope: Envelope) {
+        self.passed(1);
+        envelope.ack.safe();
+    }
+
+    pub fn discard(&self, envelope: Envelope, reason: &str) {
+        let mut reasons = self.counters.discarded.lock();
+        match reasons.get_mut(reason) {
+            Some(count) => *count += 1,
+            None => {
+                let reason = if reasons.len() < MAX_REASONS { reason } else { "other" };
+                *reasons.entry(reason.into()).or_default() += 1;
+            }
+        }
+        drop(reasons);
+        envelope.ack.safe();
+    }
+
+    /// For a script that ended early at a station that does not retry.
+    pub fn stop(&self, envelope: Envelope, stop: Stop) {
+        match stop {
+            Stop::Discard(reason) => self.discard(envelope, &reason),
+            other => self.bury(envelope, &other.into_fault()),
+        }
+    }
+
+    /// Makes a dead letter. One that already is one has failed at the dead-letter sink itself.
+    pub fn bury(&self, mut envelope: Envelope, fault: &Fault) {
+        let message = &mut envelope.message;
+        message.detach();
+        self.log(message, fault);
+        if message.meta.death.is_some() {
+            return self.keep(envelope);
+        }
+        self.counters.dead.fetch_add(1, Relaxed);
+        let death = Death {
+            station: self.station.clone(),
+            reason: one_line(&fault.reason, MAX_REASON_LENGTH).into(),
+            error: one_line(&fault.error, MAX_ERROR_LENGTH),
+            attempts: message.meta.attempts.max(1),
+            time: self.context.clock.now(),
+        };
+        let hops = mark(message, death);
+        match &self.dead_letter {
+            Some(sink) if hops <= MAX_HOPS => sink.push(vec![envelope]),
+            _ => self.keep(envelope),
+        }
+    }
+
+    fn keep(&self, Envelope { message, ack }: Envelope) {
+        let store = self.context.store.clone();
+        let rank = Rank { order: self.context.clock.now().0, sequence: store.sequence(1) };
+        let entry = Entry { rank, value: message.encode(), unique: None };
+        let put = vec![Op::Put(QueueId::new(Kind::Dead, self.station.pipeline()), vec![entry])];
+        let must_wait = ack.custody() == Custody::Source && store.is_full(&store.summary());
+        if must_wait {
+            self.context.spawn(async move {
+                store.space().await;
+                store.commit(put, || ack.safe());
+            });
+        } else {
+            store.commit(put, || ack.safe());
+        }
+    }
+
+    /// At most once a second, so that a flood of bad messages does not become a flood of logs.
+    fn log(&self, message: &Message, fault: &Fault) {
+        let second = self.context.clock.now().millis() / 1000;
+        if self.counters.last_logged_second.swap(second, Relaxed) != second {
+            tracing::warn!(
+                step = %self.station.path,
+                id = message.meta.id(),
+                reason = one_line(&fault.reason, MAX_REASON_LENGTH),
+                error = one_line(&fault.error, MAX_ERROR_LENGTH),
+                "dead letter",
+            );
+        }
+    }
+}
+
+/// Records the death, in place of any earlier one, and returns how many there have been.
+fn mark(message: &mut Message, death: Death) -> u32 {
+    let headers = &mut message.headers;
+    let earlier =
+        headers.get(Death::HOPS_HEADER).and_then(|hops| str::from_utf8(hops).ok()?.parse().ok());
+    let hops = earlier.unwrap_or(0_u32).saturating_add(1);
+    headers.retain(|name| !name.starts_with(Death::HEADER_PREFIX));
+    headers.push("humpyard-pipeline", death.station.pipeline().to_owned());
+    headers.push("humpyard-step", death.station.step().to_owned());
+    headers.push("humpyard-reason", death.reason.to_string());
+    headers.push("humpyard-error", death.error.clone());
+    headers.push("humpyard-attempts", death.attempts.to_string());
+    headers.push("humpyard-time", death.time.to_string());
+    headers.push(Death::HOPS_HEADER, hops.to_string());
+    (message.meta.death, message.meta.due) = (Some(death.into()), None);
+    hops
+}
+
+/// Fit for a header and for a terminal.
+fn one_line(text: &str, max_length: usize) -> String {
+    let text = secret::mask(&text[..text.floor_char_boundary(max_length)]);
+    text.replace(char::is_control, " ")
+}

@@ -1,0 +1,145 @@
+//! What a connector implements to be written to. It moves bytes and classifies errors; retries,
+//! breakers and order are the [`Delivery`](super::Delivery)'s.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use compact_str::CompactString;
+
+use crate::message::Message;
+use crate::message::json::Scanner;
+use crate::script::{Fault, Stop};
+
+#[async_trait]
+pub trait Sink: Send + Sync {
+    fn defaults(&self) -> SinkDefaults;
+
+    /// Called once the sink is in use, to connect and declare ahead of the first message.
+    async fn warm_up(&self) {}
+
+    /// The place that it writes to, as its connector's source would name it.
+    fn endpoint(&self) -> Option<String> {
+        None
+    }
+
+    /// Sends the batch in order, and returns once each message's fate is known.
+    async fn send(&self, batch: &[Message]) -> Sent;
+
+    fn route(&self, _message: &Message, _scanner: &mut Scanner) -> Result<Route, Stop> {
+        Ok(Route::default())
+    }
+
+    /// For a metered sink: waits until it will take messages, and says how many.
+    async fn allowance(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Why sends are hanging, if the sink knows.
+    fn obstacle(&self) -> Option<String> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SinkDefaults {
+    pub concurrency: usize,
+    pub batch: Batching,
+    /// The sink promises one order for all messages, keyed or not.
+    pub sequential: bool,
+    /// [`Sink::route`] names more than one destination.
+    pub many_destinations: bool,
+    /// [`Sink::allowance`] must be asked before sending.
+    pub metered: bool,
+}
+
+impl SinkDefaults {
+    pub fn one_by_one(concurrency: usize) -> Self {
+        Self { concurrency, ..Self::batches_of(1) }
+    }
+
+    pub fn batches_of(count: usize) -> Self {
+        let batch = Batching { count, bytes: 4 * crate::units::MIB, linger: Duration::ZERO };
+        Self { concurrency: 1, batch, sequential: false, many_destinations: false, metered: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Batching {
+    pub count: usize,
+    pub bytes: usize,
+    pub linger: Duration,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Route {
+    /// Each destination has a breaker of its own.
+    pub destination: CompactString,
+    /// Only messages with equal routes share a batch.
+    pub group: u64,
+}
+
+pub enum Sent {
+    /// A rejection of several messages is split until the culprit is alone.
+    All(Verdict),
+    Each(Vec<Verdict>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    Delivered,
+    Discarded(CompactString),
+    /// The destination's fault: the message waits and spends no attempt.
+    Unavailable {
+        error: String,
+        retry_after: Option<Duration>,
+    },
+    /// Perhaps the message's fault: it spends an attempt.
+    Failed {
+        error: String,
+        retry_after: Option<Duration>,
+    },
+    /// The message's fault: it is dead-lettered at once.
+    Rejected(Box<Fault>),
+    /// Spends an attempt and says nothing about the destination.
+    Postponed(Option<Duration>),
+    /// Not tried, since an earlier message failed.
+    Unsent,
+}
+
+impl Verdict {
+    pub fn unavailable(error: impl Display) -> Self {
+        Self::Unavailable { error: error.to_string(), retry_after: None }
+    }
+
+    pub fn failed(error: impl Display) -> Self {
+        Self::Failed { error: error.to_string(), retry_after: None }
+    }
+
+    pub fn rejected(error: impl Display) -> Self {
+        Self::Rejected(Fault::new("rejected", error).into())
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        match self {
+            Self::Unavailable { error, .. } | Self::Failed { error, .. } => Some(error),
+            Self::Rejected(fault) => Some(&fault.error),
+            _ => None,
+        }
+    }
+
+    /// Whether the message is done with, so that the next of its key may follow.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Delivered | Self::Discarded(_) | Self::Rejected(_))
+    }
+}
+
+impl From<Stop> for Verdict {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::Discard(reason) => Self::Discarded(reason),
+            Stop::Retry(wait) => Self::Postponed(wait),
+            Stop::Fail(fault) => Self::Rejected(fault.into()),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Cuts a stream of bytes into records, in bounded memory.
+
+mod lines;
+
+use std::io::{self, Read};
+
+use bytes::Bytes;
+use serde::Deserialize;
+
+use crate::message;
+use crate::script::Fault;
+use crate::units::{MIB, Size};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// One JSON value; in a file, one a line.
+    #[default]
+    Json,
+    /// Text; in a file, a line.
+    Text,
+}
+
+impl Format {
+    /// How scripts read each record.
+    pub fn of_records(self) -> message::Format {
+        if self == Self::Text { message::Format::Text } else { message::Format::Json }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Encoding(&'static encoding_rs::Encoding);
+
+impl TryFrom<String> for Encoding {
+    type Error = String;
+
+    fn try_from(label: String) -> Result<Self, String> {
+        let known = encoding_rs::Encoding::for_label_no_replacement(label.as_bytes());
+        known
+            .map(Self)
+            .ok_or_else(|| format!("`{label}` is not an encoding: try utf-8, gbk or windows-1252"))
+    }
+}
+
+impl Encoding {
+    /// `None` if the bytes are not valid in this encoding.
+    pub fn decode(self, bytes: &[u8]) -> Option<Bytes> {
+        let (text, _, had_errors) = self.0.decode(bytes);
+        (!had_errors).then(|| text.into_owned().into())
+    }
+}
+
+/// The options, beside a source's connector, that say how to read its bytes.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Reading {
+    /// Default: `json`.
+    pub format: Format,
+    /// Default: UTF-8, or what a byte order mark says.
+    pub encoding: Option<Encoding>,
+    /// A larger message is refused. Default: 16MiB.
+    pub max_size: Size,
+}
+
+impl Default for Reading {
+    fn default() -> Self {
+        Self { format: Format::Json, encoding: None, max_size: Size(16 * MIB) }
+    }
+}
+
+pub struct Record {
+    pub payload: Bytes,
+    /// Counted from 1, as an editor shows it.
+    pub line: u64,
+    /// Makes the record a dead letter.
+    pub fault: Option<Box<Fault>>,
+}
+
+pub trait Records {
+    /// The records that one read of the input completes, which may be none; `None` at the end.
+    fn read(&mut self) -> io::Result<Option<Vec<Record>>>;
+}
+
+impl Reading {
+    pub const KEYS: &[&str] = &["format", "encoding", "max_size"];
+
+    pub fn records<'a>(&self, input: impl Read + 'a) -> Box<dyn Records + 'a> {
+        let text = encoding_rs_io::DecodeReaderBytesBuilder::new()
+            .encoding(
+                self.encoding
+                    .map(|encoding| encoding.0)
+                    .filter(|&known| known != encoding_rs::UTF_8),
+            )
+            .utf8_passthru(true)
+            .bom_override(true)
+            .strip_bom(true)
+            .build(input);
+        Box::new(lines::Lines::new(text, self.max_size.0))
+    }
+}
+
+pub fn too_large(what: &str, max_size: usize) -> Fault {
+    let limit = crate::units::display_size(max_size);
+    Fault::new("too_large", format!("{what} is over the source's `max_size` of {limit}"))
+}

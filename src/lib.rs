@@ -1,0 +1,33 @@
+//! A message pipeline runtime with real priority, durable timers and dead-letter tools.
+//!
+//! Modules import only those listed after them. `docs/architecture.md` follows a message through.
+
+mod cli;
+
+mod admin;
+
+mod runtime;
+
+mod pipeline;
+
+mod stages;
+
+mod connectors;
+
+mod flow;
+
+mod formats;
+
+mod script;
+
+mod message;
+
+mod store;
+
+mod yaml;
+
+mod clock;
+mod secret;
+mod units;
+
+pub use cli::main;

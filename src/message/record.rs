@@ -1,0 +1,89 @@
+//! A message as bytes for the store, and as JSON for people.
+
+use base64::Engine;
+use bytes::Bytes;
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+use super::{Death, Format, Message, json};
+
+impl Message {
+    pub fn encode(&self) -> Bytes {
+        let buffer = Vec::with_capacity(self.weight());
+        // Writing plain data to a vector cannot fail.
+        postcard::to_extend(self, buffer).unwrap_or_default().into()
+    }
+
+    pub fn decode(record: &[u8]) -> Result<Self, postcard::Error> {
+        postcard::from_bytes(record)
+    }
+
+    /// The form that files and listings show. It leaves out `ctx`.
+    pub fn view(&self) -> View {
+        let death = self.meta.death.as_deref();
+        let shown = |name: &str| death.is_none() || !name.starts_with(Death::HEADER_PREFIX);
+        let headers = self.headers.iter().filter(|header| shown(&header.name));
+        let (body, body_encoding) = self.body_as_json();
+        View {
+            id: self.meta.id(),
+            death: death.map(|death| DeathView {
+                pipeline: death.station.pipeline().to_owned(),
+                step: death.station.step().to_owned(),
+                reason: death.reason.to_string(),
+                error: death.error.clone(),
+                attempts: death.attempts,
+                time: death.time.to_string(),
+            }),
+            key: self.key.as_deref().map_or(Value::Null, text_or_base64),
+            headers: headers
+                .map(|h| (h.name.to_string(), h.value.bytes().map_or(Value::Null, text_or_base64)))
+                .collect(),
+            body,
+            body_encoding,
+        }
+    }
+
+    fn body_as_json(&self) -> (Option<Box<RawValue>>, Option<&'static str>) {
+        let Some(payload) = self.payload() else { return (None, None) };
+        let quoted = |text: &str| serde_json::value::to_raw_value(text).ok();
+        let compact = (self.format == Format::Json).then(|| json::compact(payload).ok()).flatten();
+        match (compact.and_then(|json| String::from_utf8(json).ok()), str::from_utf8(payload)) {
+            (Some(json), _) => (RawValue::from_string(json).ok(), None),
+            (None, Ok(text)) => (quoted(text), Some("text")),
+            (None, Err(_)) => (quoted(&base64(payload)), Some("base64")),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct View {
+    pub id: String,
+    #[serde(flatten)]
+    death: Option<DeathView>,
+    key: Value,
+    pub headers: Map<String, Value>,
+    body: Option<Box<RawValue>>,
+    /// Says that `body` is a string standing for a payload that is not JSON.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_encoding: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct DeathView {
+    pipeline: String,
+    step: String,
+    reason: String,
+    error: String,
+    attempts: u32,
+    time: String,
+}
+
+fn base64(bytes: &[u8]) -> String {
+    base64::engine::general_purpose::STANDARD.encode(bytes)
+}
+
+fn text_or_base64(bytes: &[u8]) -> Value {
+    str::from_utf8(bytes)
+        .map_or_else(|_| serde_json::json!({ "base64": base64(bytes) }), Value::from)
+}

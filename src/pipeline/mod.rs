@@ -1,0 +1,116 @@
+//! From YAML files to a checked, compiled [`Plan`], with every error located. Nothing here connects
+//! to anything, and this is all that `check` runs.
+
+mod compile;
+mod files;
+mod links;
+mod stages;
+
+use std::sync::Arc;
+
+pub use files::{Files, Roots};
+
+use crate::clock::Clock;
+use crate::connectors::Input;
+use crate::flow::{Condition, Policy, RetryPolicy, Sink, StageKind};
+use crate::formats::Reading;
+use crate::message::Station;
+use crate::script::Plugins;
+use crate::yaml::{Diagnostics, Settings, SourceFile, Span};
+
+/// The name under which a pipeline's `dead_letter` sink appears among the others.
+pub const DEAD_LETTER: &str = "dead_letter";
+
+#[derive(Default)]
+pub struct Plan {
+    /// Each comes after those that it sends to.
+    pub pipelines: Vec<Pipeline>,
+}
+
+pub struct Pipeline {
+    pub name: String,
+    pub file: Arc<SourceFile>,
+    pub sources: Vec<SourceSpec>,
+    pub stages: Vec<StageSpec>,
+    pub sinks: Vec<SinkSpec>,
+    pub dead_letter: Option<SinkSpec>,
+}
+
+pub struct SourceSpec {
+    pub station: Station,
+    pub span: Span,
+    pub connector: &'static str,
+    pub input: Input,
+    pub reading: Reading,
+    pub paused: bool,
+    pub fingerprint: u64,
+}
+
+pub struct StageSpec {
+    pub station: Station,
+    pub kind_name: &'static str,
+    pub kind: StageKind,
+    pub retry: RetryPolicy,
+}
+
+pub struct SinkSpec {
+    pub station: Station,
+    pub span: Span,
+    pub connector: &'static str,
+    pub condition: Condition,
+    pub stages: Vec<StageSpec>,
+    pub destination: Destination,
+}
+
+pub enum Destination {
+    Sink { sink: Arc<dyn Sink>, policy: Arc<Policy>, fingerprint: u64 },
+    Pipeline(String),
+}
+
+impl Plan {
+    pub fn compile(files: &Files, settings: &Settings, clock: Clock) -> Result<Self, Diagnostics> {
+        let plugins = Plugins::compile(&files.plugins, clock)?;
+        let (mut pipelines, mut errors) = (Vec::new(), Diagnostics::default());
+        for file in &files.pipelines {
+            match compile::pipeline(file, settings, &plugins) {
+                Ok(pipeline) => pipelines.push(pipeline),
+                Err(found) => errors.0.extend(found.into_iter().map(|error| error.in_file(file))),
+            }
+        }
+        Ok(Self { pipelines: links::check_and_sort(errors.or(pipelines)?)? })
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &SourceSpec> {
+        self.pipelines.iter().flat_map(|pipeline| &pipeline.sources)
+    }
+
+    /// Whether the store is certain to be needed.
+    pub fn holds_messages(&self) -> bool {
+        self.pipelines.iter().flat_map(Pipeline::all_stages).any(|stage| stage.kind.keeps_state())
+            || self
+                .sources()
+                .any(|source| matches!(&source.input, Input::Source(plan) if plan.needs_inbox()))
+    }
+
+    /// The path of every source, stage and sink.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.pipelines.iter().flat_map(|pipeline| {
+            let sources = pipeline.sources.iter().map(|source| &source.station);
+            let stages = pipeline.all_stages().map(|stage| &stage.station);
+            sources
+                .chain(stages)
+                .chain(pipeline.all_sinks().map(|sink| &sink.station))
+                .map(|station| &*station.path)
+        })
+    }
+}
+
+impl Pipeline {
+    pub fn all_sinks(&self) -> impl Iterator<Item = &SinkSpec> {
+        self.sinks.iter().chain(&self.dead_letter)
+    }
+
+    pub fn all_stages(&self) -> impl Iterator<Item = &StageSpec> {
+        self.stages.iter().chain(self.all_sinks().flat_map(|sink| &sink.stages))
+    }
+}

@@ -1,0 +1,250 @@
+//! The data folder: a `fjall` database, and the checks that stand between it and silent loss.
+//!
+//! | Name | Holds |
+//! |---|---|
+//! | `format` | The format version |
+//! | `lock` | Nothing; locked by the process that has the store open |
+//! | `synced` | How many writes were reported durable. The database must have at least as many |
+//! | `store/` | The database |
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
+
+use super::disk::{Pairs, Writes};
+use super::{Disk, Error};
+
+const FORMAT_VERSION: u32 = 1;
+const KEYSPACE: &str = "main";
+const WRITE_COUNT: &[u8] = b"w";
+
+pub struct Embedded {
+    folder: PathBuf,
+    /// `None` until the store exists, and after a failed write: `fjall` must then be reopened.
+    engine: Option<Engine>,
+    files: Option<Files>,
+    write_count: u64,
+}
+
+struct Files {
+    _lock: File,
+    synced: File,
+}
+
+struct Engine {
+    keyspace: Keyspace,
+    database: Database,
+}
+
+impl Embedded {
+    /// Opens the store in `folder` if there is one, and creates nothing if there is not.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let mut disk = Self { folder: folder.into(), files: None, engine: None, write_count: 0 };
+        if disk.exists() {
+            let lock = disk.lock()?;
+            disk.check_format()?;
+            disk.check_database()?;
+            disk.attach(lock)?;
+        }
+        Ok(disk)
+    }
+
+    fn lock(&self) -> Result<File, Error> {
+        let lock = self.writable("lock")?;
+        match lock.try_lock() {
+            Ok(()) => Ok(lock),
+            Err(fs::TryLockError::WouldBlock) => Err(Error::InUse(self.folder.clone())),
+            Err(fs::TryLockError::Error(error)) => Err(self.io(error)),
+        }
+    }
+
+    fn check_format(&self) -> Result<(), Error> {
+        let text = fs::read_to_string(self.folder.join("format")).unwrap_or_default();
+        match text.trim().parse() {
+            Ok(FORMAT_VERSION) => Ok(()),
+            Ok(found) if found > FORMAT_VERSION => {
+                Err(Error::Newer { folder: self.folder.clone(), found, supported: FORMAT_VERSION })
+            }
+            _ => Err(self.damaged("its `format` file is missing or unreadable")),
+        }
+    }
+
+    /// `fjall` takes damage anywhere in its journal for a torn last write, and cuts the journal off
+    /// there. So recovery is tried on a copy first, and the original stays as it was found.
+    fn check_database(&self) -> Result<(), Error> {
+        let (original, copy) = (self.folder.join("store"), self.folder.join("store.check"));
+        if !original.join("version").exists() {
+            return Err(self.damaged("its database is missing"));
+        }
+        _ = fs::remove_dir_all(&copy);
+        let checked = match copy_database(&original, &copy) {
+            Ok(()) => self.recover(&copy).map(drop),
+            // No room for a copy must not keep a sound store shut.
+            Err(_) => Ok(()),
+        };
+        _ = fs::remove_dir_all(&copy);
+        checked.or_else(|error| if matches!(error, Error::Io(..)) { Ok(()) } else { Err(error) })
+    }
+
+    fn recover(&self, database: &Path) -> Result<(Engine, u64), Error> {
+        let count = |bytes: &[u8]| bytes.try_into().map_or(0, u64::from_be_bytes);
+        let engine = Engine::open(database).map_err(|error| self.classify(&error))?;
+        let found = engine.keyspace.get(WRITE_COUNT).map_err(|error| self.classify(&error))?;
+        let found = count(found.as_deref().unwrap_or_default());
+        let promised = count(&fs::read(self.folder.join("synced")).unwrap_or_default());
+        if found < promised {
+            return Err(self.damaged(format!("it has {found} of its {promised} synced writes")));
+        }
+        Ok((engine, found))
+    }
+
+    fn attach(&mut self, lock: File) -> Result<(), Error> {
+        let (engine, write_count) = self.recover(&self.folder.join("store"))?;
+        self.files = Some(Files { _lock: lock, synced: self.writable("synced")? });
+        (self.engine, self.write_count) = (Some(engine), write_count);
+        Ok(())
+    }
+
+    /// The database gets its name last, so a crash here leaves no half-made store.
+    fn initialize(&self) -> io::Result<()> {
+        let new = self.folder.join("store.new");
+        _ = fs::remove_dir_all(&new);
+        fs::DirBuilder::new().mode(0o700).create(&new)?;
+        Engine::open(&new).map_err(io::Error::other)?;
+        let mut format = File::create(self.folder.join("format"))?;
+        writeln!(format, "{FORMAT_VERSION}")?;
+        format.sync_all()?;
+        fs::rename(new, self.folder.join("store"))?;
+        File::open(&self.folder)?.sync_all()?;
+        File::open(self.folder.join("..")).and_then(|parent| parent.sync_all()).or(Ok(()))
+    }
+
+    fn writable(&self, name: &str) -> Result<File, Error> {
+        let file =
+            File::options().write(true).create(true).truncate(false).open(self.folder.join(name));
+        file.map_err(|error| self.io(error))
+    }
+
+    fn io(&self, error: io::Error) -> Error {
+        Error::Io(self.folder.clone(), error)
+    }
+
+    fn damaged(&self, cause: impl std::fmt::Display) -> Error {
+        Error::Damaged(format!("in {}, {cause}", self.folder.display()))
+    }
+
+    fn classify(&self, error: &fjall::Error) -> Error {
+        use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+        let mut causes =
+            std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
+        match causes.find_map(|cause| cause.downcast_ref::<io::Error>()) {
+            Some(cause) if !matches!(cause.kind(), InvalidData | NotFound | UnexpectedEof) => {
+                self.io(io::Error::new(cause.kind(), cause.to_string()))
+            }
+            _ if matches!(error, fjall::Error::Poisoned) => {
+                self.io(io::Error::other("a write failed; the disk may be full"))
+            }
+            _ => self.damaged(format!("the database reports {error:?}")),
+        }
+    }
+}
+
+impl Engine {
+    fn open(path: &Path) -> fjall::Result<Self> {
+        let database = Database::builder(path)
+            .cache_size(8 << 20)
+            .max_journaling_size(64 << 20)
+            .max_cached_files(Some(128))
+            .worker_threads(1)
+            .open()?;
+        let options = || KeyspaceCreateOptions::default().max_memtable_size(16 << 20);
+        Ok(Self { keyspace: database.keyspace(KEYSPACE, options)?, database })
+    }
+}
+
+/// Tables are never written again, so a link will do for them.
+fn copy_database(from: &Path, to: &Path) -> io::Result<()> {
+    for entry in walkdir::WalkDir::new(from) {
+        let entry = entry?;
+        let source = entry.path();
+        let target = to.join(source.strip_prefix(from).map_err(io::Error::other)?);
+        if entry.file_type().is_dir() {
+            fs::DirBuilder::new().mode(0o700).create(target)?;
+        } else if source.parent().is_some_and(|folder| folder.ends_with("tables")) {
+            fs::hard_link(source, target)?;
+        } else {
+            fs::copy(source, target)?;
+        }
+    }
+    Ok(())
+}
+
+impl Disk for Embedded {
+    fn exists(&self) -> bool {
+        ["store", "synced"].iter().any(|name| self.folder.join(name).exists())
+    }
+
+    fn create(&mut self) -> Result<(), Error> {
+        if self.files.is_some() {
+            return Ok(());
+        }
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
+        made.map_err(|error| self.io(error))?;
+        let lock = self.lock()?;
+        if self.exists() {
+            // Another process made it after this one had found nothing to load.
+            return Err(Error::InUse(self.folder.clone()));
+        }
+        self.initialize().map_err(|error| self.io(error))?;
+        self.attach(lock)
+    }
+
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Error> {
+        let Some(engine) = &self.engine else { return Ok(None) };
+        Ok(engine.keyspace.get(key).map_err(|error| self.classify(&error))?.map(Bytes::from))
+    }
+
+    fn range(&self, keys: Range<Bytes>) -> Pairs<'_> {
+        let pairs = self.engine.as_ref().map(|engine| engine.keyspace.range(keys));
+        Box::new(pairs.into_iter().flatten().map(|pair| {
+            let (key, value) = pair.into_inner().map_err(|error| self.classify(&error))?;
+            Ok((key.into(), value.into()))
+        }))
+    }
+
+    fn write(&mut self, writes: &Writes, sync: bool) -> Result<(), Error> {
+        let engine = match self.engine.take() {
+            Some(engine) => engine,
+            None => self.recover(&self.folder.join("store"))?.0,
+        };
+        let count = (self.write_count + 1).to_be_bytes();
+        let durability = if sync { PersistMode::SyncData } else { PersistMode::Buffer };
+        let mut batch = engine.database.batch().durability(Some(durability));
+        for (key, value) in writes {
+            match value {
+                Some(value) => batch.insert(&engine.keyspace, key.clone(), value.clone()),
+                None => batch.remove(&engine.keyspace, key.clone()),
+            }
+        }
+        batch.insert(&engine.keyspace, WRITE_COUNT, count.as_slice());
+        batch.commit().map_err(|error| self.classify(&error))?;
+        self.engine = Some(engine);
+        self.write_count += 1;
+        if let Some(files) = self.files.as_ref().filter(|_| sync) {
+            // Only a lower bound, so it needs no sync of its own and may fail.
+            _ = files.synced.write_all_at(&count, 0);
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) -> Result<(), Error> {
+        let synced = self.engine.take().map(|engine| engine.database.persist(PersistMode::SyncAll));
+        self.files = None;
+        synced.transpose().map(drop).map_err(|error| self.classify(&error))
+    }
+}

@@ -1,0 +1,130 @@
+//! The store's vocabulary. Names, ranks and kinds are written to disk: add variants at the end.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct QueueId {
+    /// `pipeline/name`, or `pipeline/sink/name` in a branch.
+    pub owner: Arc<str>,
+    pub kind: Kind,
+    /// Divides one owner's queue into many that drain independently.
+    pub lane: u64,
+}
+
+impl QueueId {
+    pub fn new(kind: Kind, owner: &str) -> Self {
+        Self { owner: owner.into(), kind, lane: 0 }
+    }
+
+    pub fn lane(&self, lane: u64) -> Self {
+        Self { lane, ..self.clone() }
+    }
+}
+
+/// Why messages are in a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Priority,
+    Delay,
+    /// To enter the owner when due: taken in by a source, waiting for a retry, or replayed.
+    Before(Role),
+    /// Sent by an operator to the owner, whatever its role.
+    Moved,
+    /// Set aside by a sink, a lane for each key.
+    Parked,
+    Dead,
+}
+
+/// What a name stands for in its pipeline. A source, a stage and a sink may share a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Role {
+    Source,
+    Stage,
+    Router,
+    /// A sink's `when`.
+    Condition,
+    Sink,
+}
+
+/// An entry's place in its queue, lowest first, and its identity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Rank {
+    pub order: i64,
+    pub sequence: u64,
+}
+
+impl Rank {
+    pub const FIRST: Self = Self { order: i64::MIN, sequence: 0 };
+
+    pub fn successor(self) -> Self {
+        Self { sequence: self.sequence.saturating_add(1), ..self }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub rank: Rank,
+    pub value: Bytes,
+    /// A later entry with the same key replaces this one.
+    pub unique: Option<Bytes>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// An entry whose rank is leased is overwritten, and its lease ends.
+    Put(QueueId, Vec<Entry>),
+    /// Adds entries that the caller goes on working with.
+    PutLeased(QueueId, Vec<Entry>),
+    /// Removes leased entries.
+    Remove(QueueId, Vec<Rank>),
+    /// Makes leased entries claimable again.
+    Release(QueueId, Vec<Rank>),
+    Set(Bytes, Bytes),
+    Delete(Bytes),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Claim {
+    pub count: usize,
+    /// The entry that crosses this is the last.
+    pub bytes: usize,
+    /// The highest order to take.
+    pub up_to: i64,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Claimed {
+    pub entries: Vec<Entry>,
+    /// The order of the best entry left unleased.
+    pub next: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub len: u64,
+    pub bytes: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "the data folder {0} is in use by another process; give each process its own `--data`, \
+         or reach the running one with `--admin`"
+    )]
+    InUse(PathBuf),
+    #[error(
+        "the data folder {folder} has format version {found}, and this build reads up to \
+         {supported}; upgrade humpyard"
+    )]
+    Newer { folder: PathBuf, found: u32, supported: u32 },
+    #[error("the store is damaged: {0}; restore the data folder from a copy, or move it aside")]
+    Damaged(String),
+    #[error("cannot use the data folder {0}: {1}")]
+    Io(PathBuf, std::io::Error),
+    #[error("{0}")]
+    Stopped(String),
+}

@@ -1,0 +1,47 @@
+//! Durations and sizes as users write them.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text)
+        .map_err(|_| format!("`{text}` is not a duration: write 250ms, 30s, 1h30m or 7d"))
+}
+
+/// A duration in an option: `250ms`, `1h30m`.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Period(pub Duration);
+
+impl TryFrom<String> for Period {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        parse_duration(&text).map(Self)
+    }
+}
+
+/// A number of bytes in an option: `64KiB`, `10MB`.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Size(pub usize);
+
+impl TryFrom<String> for Size {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let size = text.parse::<bytesize::ByteSize>().ok();
+        size.and_then(|size| size.as_u64().try_into().ok())
+            .filter(|&bytes| bytes > 0)
+            .map(Self)
+            .ok_or_else(|| format!("`{text}` is not a size: write 64KiB or 10MB"))
+    }
+}
+
+pub fn display_size(bytes: usize) -> impl std::fmt::Display {
+    bytesize::ByteSize::b(bytes as u64)
+}
