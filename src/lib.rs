@@ -30,4 +30,7 @@ mod clock;
 mod secret;
 mod units;
 
+#[cfg(test)]
+mod fuzz;
+
 pub use cli::main;

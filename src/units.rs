@@ -1,4 +1,4 @@
-//! Durations and sizes as users write them.
+//! Durations, sizes, rates and time zones as users write them.
 
 use std::time::Duration;
 
@@ -44,4 +44,48 @@ impl TryFrom<String> for Size {
 
 pub fn display_size(bytes: usize) -> impl std::fmt::Display {
     bytesize::ByteSize::b(bytes as u64)
+}
+
+/// `100/s`, `20/m`, `5/10s`: kept as the time between two messages.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Rate(pub Duration);
+
+impl TryFrom<String> for Rate {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let parse = || {
+            let (count, per) = text.split_once('/')?;
+            let per = parse_duration(per.trim())
+                .or_else(|_| parse_duration(&format!("1{}", per.trim())))
+                .ok()?;
+            Duration::try_from_secs_f64(per.as_secs_f64() / count.trim().parse::<f64>().ok()?).ok()
+        };
+        parse()
+            .filter(|gap| !gap.is_zero())
+            .map(Self)
+            .ok_or_else(|| format!("`{text}` is not a rate: write 100/s or 20/m"))
+    }
+}
+
+/// An IANA name, such as `Asia/Shanghai`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Zone(pub jiff::tz::TimeZone);
+
+impl Default for Zone {
+    fn default() -> Self {
+        Self(jiff::tz::TimeZone::UTC)
+    }
+}
+
+impl TryFrom<String> for Zone {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        jiff::tz::TimeZone::get(&name)
+            .map(Self)
+            .map_err(|_| format!("`{name}` is not a time zone: write Europe/Berlin or UTC"))
+    }
 }

@@ -8,11 +8,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Listing;
-use crate::flow::{Context, Delivery};
+use crate::clock::Time;
+use crate::flow::rendezvous::key_of;
+use crate::flow::{Context, Delivery, jobs, upload};
 use crate::message::{Death, Message, View};
 use crate::runtime::is_within;
 use crate::secret::is_credential_header;
-use crate::store::{Entry, Kind, Op, QueueId, Rank, Role, Store};
+use crate::store::{self, Entry, Kind, Op, QueueId, Rank, Role, Store, Tables};
 
 const SCAN_PAGE: usize = 1024;
 const DEFAULT_LIMIT: usize = 100;
@@ -110,7 +112,11 @@ fn reason_held(kind: Kind) -> &'static str {
         Kind::Before(Role::Source) => "inbox",
         Kind::Before(_) | Kind::Parked => "retry",
         Kind::Moved => "moved",
-        Kind::Dead => "dead",
+        Kind::Wait => "wait",
+        Kind::Unclaimed => "signal",
+        Kind::Throttled => "throttle",
+        Kind::Unpacking => "decode",
+        Kind::Dead | Kind::Upload | Kind::State => "",
     }
 }
 
@@ -136,7 +142,10 @@ impl Selector {
                 && self.reason.as_deref().is_none_or(|reason| reason == death.reason)
         };
         let has_key = |key: &str| {
-            [&message.key, &entry.unique].into_iter().flatten().any(|own| own == key.as_bytes())
+            [message.key.as_deref(), key_of(entry)]
+                .into_iter()
+                .flatten()
+                .any(|own| own == key.as_bytes())
         };
         (queue.kind != Kind::Dead || message.meta.death.as_deref().is_some_and(is_this_death))
             && self.key.as_deref().is_none_or(has_key)
@@ -154,7 +163,8 @@ struct Walk<'a> {
 impl<'a> Walk<'a> {
     async fn new(store: &'a Store, shelf: Shelf, selector: &Selector) -> anyhow::Result<Self> {
         let on_shelf = |queue: &&QueueId| {
-            (queue.kind == Kind::Dead) == (shelf == Shelf::Dead) && selector.may_be_in(queue)
+            (if shelf == Shelf::Dead { queue.kind == Kind::Dead } else { queue.kind.is_held() })
+                && selector.may_be_in(queue)
         };
         let owners: Vec<_> = store.summary().queues.keys().filter(on_shelf).cloned().collect();
         let mut queues = VecDeque::new();
@@ -233,7 +243,7 @@ fn describe(queue: &QueueId, entry: &Entry, mut message: Message) -> Listed {
         due: message.meta.due.map(|due| due.to_string()),
         priority: message.meta.priority,
         attempts: message.meta.attempts,
-        held_under: entry.unique.as_deref().map(|key| String::from_utf8_lossy(key).into()),
+        held_under: key_of(entry).map(|key| String::from_utf8_lossy(key).into()),
     });
     message.meta.death.take_if(|_| hold.is_some());
     let mut view = message.view();
@@ -280,20 +290,45 @@ pub async fn act(
         done.busy += chosen_count - leased.len() as u64;
         let mut ops =
             vec![Op::Remove(queue.clone(), leased.iter().map(|entry| entry.rank).collect())];
+        let cancelled = if action == Action::Cancel { leased.clone() } else { Vec::new() };
         for entry in leased {
             let message = Message::decode(&entry.value)?;
             match (rewrite(action, &queue, &destination, entry, message), ops.last_mut()) {
                 (None, _) => {}
                 (Some((to, entry)), Some(Op::Put(same, entries))) if *same == to => {
-                    entries.push(entry)
+                    entries.push(entry);
                 }
                 (Some((to, entry)), _) => ops.push(Op::Put(to, vec![entry])),
             }
         }
-        store.committed(ops).await?;
+        let now = context.clock.now();
+        let work = move |tables: &mut Tables| {
+            ops.into_iter()
+                .try_for_each(|op| tables.stage(op))
+                .and_then(|()| wind_up(tables, cancelled, now))
+        };
+        store.transaction(work).await?;
         edited();
     }
     Ok(done)
+}
+
+/// Tells the jobs of cancelled messages. A cancelled upload ends its job, with nothing to count.
+fn wind_up(tables: &mut Tables, mut cancelled: Vec<Entry>, now: Time) -> Result<(), store::Error> {
+    let upload_of = |entry: &Entry| {
+        Message::decode(&entry.value)
+            .ok()?
+            .meta
+            .rare
+            .as_ref()
+            .and_then(|rare| rare.upload.zip(rare.share))
+    };
+    for (lane, share) in cancelled.iter().filter_map(upload_of) {
+        upload::delete(tables, lane)?;
+        jobs::set_total(tables, share.job, 0, now)?;
+    }
+    cancelled.retain(|entry| upload_of(entry).is_none());
+    jobs::discard_stored(tables, &cancelled, "cancelled", now)
 }
 
 /// Where the message goes, if anywhere.
@@ -318,9 +353,13 @@ fn rewrite(
             let keeps_its_place = from.kind == Kind::Parked && !Delivery::is_timed_lane(from.lane);
             (from.clone(), if keeps_its_place { entry.rank.order } else { i64::MIN }, entry.unique)
         }
+        // What is still packed can only go on being unpacked.
+        Action::Move if from.kind == Kind::Unpacking => {
+            (QueueId::new(from.kind, &destination.owner), 0, None)
+        }
         Action::Move => {
             // A timer's time still holds. Other due times belong to the step that is being left.
-            meta.due.take_if(|_| !matches!(from.kind, Kind::Delay | Kind::Moved));
+            meta.due.take_if(|_| !matches!(from.kind, Kind::Delay | Kind::Wait | Kind::Moved));
             meta.attempts = 0;
             (destination.clone(), meta.due.map_or(0, |due| due.0), None)
         }

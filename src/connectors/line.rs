@@ -9,7 +9,7 @@ pub fn append(message: &Message, out: &mut Vec<u8>) -> Verdict {
         _ if message.meta.death.is_some() => json::write(&message.view(), out),
         None => out.extend_from_slice(b"null"),
         Some(payload) if memchr::memchr2(b'\n', b'\r', payload).is_none() => {
-            out.extend_from_slice(payload)
+            out.extend_from_slice(payload);
         }
         Some(payload) => {
             match json::compact(payload).ok().filter(|_| message.format == Format::Json) {
@@ -28,7 +28,10 @@ pub fn append(message: &Message, out: &mut Vec<u8>) -> Verdict {
 
 /// The lines of a batch, and what each message's verdict will be once they are written.
 pub fn encode(batch: &[Message]) -> (Vec<u8>, Vec<Verdict>) {
-    let mut out = Vec::with_capacity(batch.iter().map(|message| message.bytes().len() + 1).sum());
+    // The allocator keeps pages for each size of large block, so few sizes means less memory.
+    let mut out = Vec::with_capacity(
+        batch.iter().map(|message| message.bytes().len() + 1).sum::<usize>().next_power_of_two(),
+    );
     let verdicts = batch.iter().map(|message| append(message, &mut out)).collect();
     (out, verdicts)
 }

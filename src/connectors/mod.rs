@@ -8,10 +8,16 @@ pub mod http;
 mod kafka;
 mod line;
 mod link;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 mod reader_thread;
+#[cfg(feature = "redis")]
+pub mod redis;
+mod schedule;
 mod script;
+mod signal;
 pub mod stdio;
 mod tls;
 
@@ -19,7 +25,7 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
-use crate::flow::{Context, Sink, Source};
+use crate::flow::{Context, Sink, Source, Terminal};
 use crate::formats::Reading;
 use crate::message::{Origin, Station};
 use crate::script::Compiler;
@@ -34,7 +40,7 @@ pub const CONNECTORS: &[Connector] = &[
     Connector::named("rabbitmq")
         .source::<rabbitmq::RabbitSourceOptions>()
         .sink::<rabbitmq::RabbitSinkOptions>(),
-    Connector::named("http").source::<http::HttpSourceOptions>().sink::<http::HttpSinkOptions>(),
+    Connector::named("http").source::<http::HttpSourceOptions>().sink::<http::HttpOptions>(),
     Connector::named("file").source::<file::FileSourceOptions>().sink::<file::FileSinkOptions>(),
     Connector::named("stdin").source::<stdio::StdinOptions>(),
     Connector::named("stdout").sink::<stdio::StdoutOptions>(),
@@ -42,11 +48,15 @@ pub const CONNECTORS: &[Connector] = &[
         .source::<link::LinkSourceOptions>()
         .sink::<link::LinkSinkOptions>(),
     Connector::named("script").sink::<script::ScriptSinkOptions>(),
+    Connector::named("schedule").source::<schedule::ScheduleOptions>(),
+    #[cfg(feature = "postgres")]
+    Connector::named("postgres").sink::<postgres::PostgresOptions>(),
+    Connector::named("signal").sink::<signal::SignalOptions>(),
     Connector::named("discard").sink::<discard::DiscardOptions>(),
 ];
 
 /// The connectors that each have a Cargo feature of their name.
-pub const OPTIONAL: &[&str] = &["kafka", "rabbitmq"];
+pub const OPTIONAL: &[&str] = &["kafka", "postgres", "rabbitmq"];
 
 type CompileSource = fn(&Node, &Compiler<'_>, &Reading) -> Result<Input, Error>;
 type CompileSink = fn(&Node, &Compiler<'_>, SinkUse) -> Result<Output, Error>;
@@ -106,6 +116,7 @@ pub enum Input {
 
 pub enum Output {
     Sink(Arc<dyn Sink>),
+    Terminal(Arc<dyn Terminal>),
     /// Sends to the pipeline of this name.
     Link(String),
 }
@@ -132,6 +143,11 @@ pub trait SourcePlan: Send + Sync {
 
     /// Whether a caller waits for the acknowledgement, which must then not depend on a sink.
     fn needs_inbox(&self) -> bool {
+        false
+    }
+
+    /// Whether it stores uploads for an [`Unpacker`](crate::flow::Unpacker) to read.
+    fn takes_jobs(&self) -> bool {
         false
     }
 

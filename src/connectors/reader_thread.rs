@@ -1,4 +1,4 @@
-//! Blocking reads, on a thread that stays one batch ahead of its source.
+//! Blocking reads, on a thread that stays a few batches ahead of its source.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub struct ReaderThread {
 impl ReaderThread {
     /// `open` runs on the thread, and gives the function that reads a batch, or `None` at the end.
     pub fn spawn<F: FnMut() -> Option<Read>>(open: impl FnOnce() -> F + Send + 'static) -> Self {
-        let (sender, batches) = mpsc::channel(2);
+        let (sender, batches) = mpsc::channel(4);
         let runtime = Handle::current();
         std::thread::spawn(move || {
             let mut read = open();

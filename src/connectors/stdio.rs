@@ -63,7 +63,7 @@ impl Source for Stdin {
     async fn next(&mut self, limit: Limit) -> Result<Option<Vec<Arrival>>, SourceError> {
         let start = || {
             STDIN_TAKEN.store(true, Ordering::Relaxed);
-            let (reading, clock) = (self.setup.reading, self.setup.context.clock);
+            let (reading, clock) = (self.setup.reading.clone(), self.setup.context.clock);
             let origin =
                 Arc::new(self.setup.origin(format!("{}:", uuid::Uuid::new_v4())).counting("line"));
             ReaderThread::spawn(move || {

@@ -1,4 +1,4 @@
-//! How far each file has been read. Kept in memory and saved now and then, so that a short run never
+//! How far each file, upload or schedule has got. Kept in memory and saved now and then, so that a short run never
 //! needs a data folder.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -38,6 +38,13 @@ impl Bookmarks {
     pub fn set(&self, name: &str, position: u64) {
         let (mut state, name) = (self.0.lock(), Bytes::from(name.to_owned()));
         if state.positions.insert(name.clone(), position) != Some(position) {
+            state.unsaved.insert(name);
+        }
+    }
+
+    pub fn remove(&self, name: &str) {
+        let mut state = self.0.lock();
+        if let Some((name, _)) = state.positions.remove_entry(name.as_bytes()) {
             state.unsaved.insert(name);
         }
     }

@@ -18,6 +18,7 @@ pub struct Context {
     pub clock: Clock,
     pub store: Store,
     pub bookmarks: Bookmarks,
+    pub jobs: Arc<super::jobs::Ledger>,
     pub signals: watch::Sender<Signals>,
     /// The pumps and holds. Once these have ended, no message is left in memory alone.
     pub intakes: TaskTracker,
@@ -56,8 +57,8 @@ impl Signals {
 
 impl Context {
     pub fn new(clock: Clock, store: Store) -> Arc<Self> {
-        let (bookmarks, signals, intakes, counters) = Default::default();
-        Arc::new(Self { clock, store, bookmarks, signals, intakes, counters })
+        let (bookmarks, jobs, signals, intakes, counters) = Default::default();
+        Arc::new(Self { clock, store, bookmarks, jobs, signals, intakes, counters })
     }
 
     pub fn counters(&self, station: &Station) -> Arc<Counters> {

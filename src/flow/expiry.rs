@@ -20,7 +20,7 @@ pub fn bury_expired(mut batch: Batch, outlet: &Outlet) -> Batch {
     let expired =
         batch.extract_if(.., |envelope| envelope.message.meta.due.is_some_and(|due| due <= now));
     expired.for_each(|envelope| {
-        outlet.bury(envelope, &Fault::new("expired", "it waited past its `ttl`"))
+        outlet.bury(envelope, &Fault::new("expired", "it waited past its `ttl`"));
     });
     batch
 }
@@ -40,11 +40,13 @@ pub async fn sweep(hold: Arc<Hold>) {
             let rested = clock.now() + SHORTEST_REST.max(REST_PER_MESSAGE * held);
             next_sweep = Some(earliest.min(started + ttl).max(rested));
         }
+        let ttl = release.and_then(|release| release.ttl);
+        let ttl_changes = releases.wait_for(|now| now.as_ref().and_then(|now| now.ttl) != ttl);
         tokio::select! {
-            biased;
-            _ = releases.changed(), if next_sweep.is_none() => {}
-            () = clock.reach(next_sweep) => {}
-        }
+        biased;
+        () = async { drop(ttl_changes.await) } => {}
+                    () = clock.reach(next_sweep) => {}
+                }
     }
 }
 

@@ -11,10 +11,10 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use super::{Batch, Context, Demand, Next, Outlet, Phase, Reach, expiry};
+use super::{Batch, Context, Demand, Next, Outlet, Phase, Reach, expiry, jobs, state};
 use crate::clock::Time;
-use crate::message::{Custody, Envelope, Intake, Message, Settled, Ticket};
-use crate::store::{Claim, Claimed, Entry, Kind, Op, QueueId, Rank};
+use crate::message::{Ack, Custody, Envelope, Intake, Message, Settled, Ticket};
+use crate::store::{Claim, Claimed, Entry, Kind, Op, QueueId, Rank, Tables};
 
 const MAX_CLAIM: usize = 4096;
 
@@ -93,22 +93,60 @@ impl Hold {
 
     pub fn put(&self, batch: Vec<Placed>) {
         let Some(best) = batch.iter().map(|placed| placed.order).min() else { return };
-        let (store, count) = (&self.context.store, batch.len() as u64);
-        let (entries, acks): (_, Vec<_>) = (store.sequence(batch.len())..)
+        let (count, mut riders) = (batch.len(), Vec::new());
+        let (entries, acks): (Vec<_>, Vec<_>) = (self.context.store.sequence(count)..)
             .zip(batch)
-            .map(|(sequence, Placed { envelope, order, unique })| {
-                let value = envelope.message.encode();
-                (Entry { rank: Rank { order, sequence }, value, unique }, envelope.ack)
+            .map(|(sequence, Placed { mut envelope, order, unique })| {
+                riders.extend(envelope.ack.take_riders());
+                (
+                    Entry {
+                        rank: Rank { order, sequence },
+                        value: envelope.message.encode(),
+                        unique,
+                    },
+                    envelope.ack,
+                )
             })
             .unzip();
-        let shared = Arc::clone(&self.state);
-        let mut state = self.state.lock();
-        state.unsynced += count;
-        store.commit(vec![Op::Put(self.queue.clone(), entries)], move || {
-            shared.lock().unsynced -= count;
-            acks.into_iter().for_each(|ack| ack.safe());
+        let (queue, now) = (self.queue.clone(), self.context.clock.now());
+        let outlet = self.release.borrow().as_ref().map(|release| release.outlet.clone());
+        let store = move |tables: &mut Tables| {
+            for entry in &entries {
+                let Some(replaced) = tables.edit(&queue, |table| table.put(entry))? else {
+                    continue;
+                };
+                outlet.iter().for_each(|outlet| outlet.count_discard("replaced"));
+                // After a crash, a message can replace itself.
+                if jobs::share_of(&replaced) != jobs::share_of(entry) {
+                    jobs::discard_stored(tables, &[replaced], "replaced", now)?;
+                }
+            }
+            state::put_riders(tables, riders)?;
+            Ok(acks)
+        };
+        self.admit(count, best, store, |acks| acks.into_iter().for_each(Ack::safe));
+    }
+
+    /// Runs a transaction that adds up to `count` entries, none with an order below `best`.
+    pub fn admit<T: Send + 'static>(
+        &self,
+        count: usize,
+        best: i64,
+        work: impl FnOnce(&mut Tables) -> Result<T, crate::store::Error> + Send + 'static,
+        synced: impl FnOnce(T) + Send + 'static,
+    ) {
+        let (shared, mut state) = (Arc::clone(&self.state), self.state.lock());
+        state.unsynced += count as u64;
+        self.context.store.transact(work, move |result| {
+            shared.lock().unsynced -= count as u64;
+            synced(result);
         });
         self.lower_head(&mut state, Some(best));
+    }
+
+    /// A transaction that has been submitted may add an entry of this order.
+    pub fn expect(&self, order: i64) {
+        self.lower_head(&mut self.state.lock(), Some(order));
     }
 
     /// Waits until the queue is below `capacity` and the store has space.
@@ -201,8 +239,13 @@ impl Hold {
         intake: &mut Intake,
     ) -> Result<(), crate::store::Error> {
         let up_to = if release.timed { self.context.clock.now().0 } else { i64::MAX };
-        let claim =
-            Claim { count: count.min(MAX_CLAIM), bytes: intake.budget_left() / 2 + 1, up_to };
+        // Past the budget by one message at most, so that each delivery that ends lets the next best out.
+        let half = intake.budget_left() / 2;
+        let claim = Claim {
+            count: count.min(MAX_CLAIM).min(half / Message::OVERHEAD + 1),
+            bytes: half + 1,
+            up_to,
+        };
         let claiming = {
             let mut state = self.state.lock();
             (state.head, state.claiming) = (None, true);
@@ -219,7 +262,7 @@ impl Hold {
         // A reload during the claim must not send these down the old graph.
         let current = self.release.borrow().clone();
         let release = current.as_deref().unwrap_or(release);
-        if !matches!(self.queue.kind, Kind::Before(_) | Kind::Moved) {
+        if !matches!(self.queue.kind, Kind::Before(_) | Kind::Moved | Kind::Unclaimed) {
             release.outlet.passed(batch.len());
         }
         if !batch.is_empty() {
@@ -251,7 +294,7 @@ impl Hold {
     }
 }
 
-pub(super) fn decode(queue: &QueueId, record: &[u8]) -> Option<Message> {
+pub fn decode(queue: &QueueId, record: &[u8]) -> Option<Message> {
     let report =
         |error| tracing::error!(owner = %queue.owner, %error, "a stored message cannot be read");
     Message::decode(record).map_err(report).ok()

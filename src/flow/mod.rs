@@ -7,19 +7,25 @@
 
 mod bookmarks;
 mod context;
+mod conveyor;
 mod delivery;
 mod expiry;
 mod hold;
 mod inbox;
+pub mod jobs;
 mod outlet;
 mod pump;
+pub mod rendezvous;
 mod residents;
 mod retry;
 mod router;
 mod sink;
 mod source;
 mod stage;
+pub mod state;
 mod steps;
+mod unpacker;
+pub mod upload;
 mod watermark;
 
 use std::sync::Arc;
@@ -28,18 +34,20 @@ use async_trait::async_trait;
 
 pub use bookmarks::Bookmarks;
 pub use context::{Context, Phase, Signals};
+pub use conveyor::Conveyor;
 pub use delivery::{Delivery, DeliveryOptions, Policy, SinkReport, Target};
-pub use hold::{Hold, Placed, Release};
+pub use hold::{Hold, Placed, Release, decode};
 pub use inbox::Inbox;
 pub use outlet::{Counters, Outlet};
 pub use pump::{Feed, Pump, SourceState};
-pub use residents::Residents;
+pub use residents::{Resident, Residents};
 pub use retry::RetryPolicy;
 pub use router::{Branch, Condition, Router};
 pub use sink::{Batching, Route, Sent, Sink, SinkDefaults, Verdict};
 pub use source::{Arrival, Limit, Source, SourceError};
-pub use stage::{Site, Stage, StageKind};
+pub use stage::{Site, Stage, StageKind, Terminal};
 pub use steps::{Step, StepSlot, Steps};
+pub use unpacker::Unpacker;
 pub use watermark::Watermark;
 
 use crate::message::{Custody, Envelope};

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use compact_str::CompactString;
 use parking_lot::Mutex;
 
-use super::{Context, Next};
+use super::{Batch, Context, Next, Phase, jobs};
+use crate::message::json::Scanner;
 use crate::message::{Custody, Death, Envelope, Message, Station};
 use crate::script::{Fault, Stop};
 use crate::secret;
@@ -55,10 +56,24 @@ impl Outlet {
 
     pub fn deliver(&self, envelope: Envelope) {
         self.passed(1);
-        envelope.ack.safe();
+        self.conclude(envelope, jobs::Ending::Delivered, "");
     }
 
     pub fn discard(&self, envelope: Envelope, reason: &str) {
+        self.count_discard(reason);
+        self.conclude(envelope, jobs::Ending::Discarded, reason);
+    }
+
+    fn conclude(&self, Envelope { message, ack }: Envelope, ending: jobs::Ending, reason: &str) {
+        match message.meta.share() {
+            Some(share) => {
+                jobs::report(&self.context, jobs::Outcome::new(share, ending, reason, ""), ack);
+            }
+            None => ack.safe(),
+        }
+    }
+
+    pub fn count_discard(&self, reason: &str) {
         let mut reasons = self.counters.discarded.lock();
         match reasons.get_mut(reason) {
             Some(count) => *count += 1,
@@ -67,8 +82,22 @@ impl Outlet {
                 *reasons.entry(reason.into()).or_default() += 1;
             }
         }
-        drop(reasons);
-        envelope.ack.safe();
+    }
+
+    /// Pairs each message with what `inspect` makes of it. Those that it stops at leave here.
+    pub fn sift<T>(
+        &self,
+        batch: Batch,
+        mut inspect: impl FnMut(&Message, &mut Scanner) -> Result<T, Stop>,
+    ) -> Vec<(T, Envelope)> {
+        let (mut scanner, mut sifted) = (Scanner::default(), Vec::with_capacity(batch.len()));
+        for envelope in batch {
+            match inspect(&envelope.message, &mut scanner) {
+                Ok(found) => sifted.push((found, envelope)),
+                Err(stop) => self.stop(envelope, stop),
+            }
+        }
+        sifted
     }
 
     /// For a script that ended early at a station that does not retry.
@@ -95,6 +124,18 @@ impl Outlet {
             attempts: message.meta.attempts.max(1),
             time: self.context.clock.now(),
         };
+        envelope.ack.mark_dead();
+        if let Some(share) = message.meta.take_share() {
+            let outcome =
+                jobs::Outcome::new(share, jobs::Ending::Dead, &death.reason, &death.error);
+            jobs::report(&self.context, outcome, envelope.ack.fork());
+        }
+        for (stage, key) in message.meta.rare.iter_mut().flat_map(|rare| rare.claims.drain(..)) {
+            self.context.store.transact(
+                move |tables| tables.edit(&QueueId::state(&stage), |marks| marks.take(&key)),
+                drop,
+            );
+        }
         let hops = mark(message, death);
         match &self.dead_letter {
             Some(sink) if hops <= MAX_HOPS => sink.push(vec![envelope]),
@@ -109,8 +150,14 @@ impl Outlet {
         let put = vec![Op::Put(QueueId::new(Kind::Dead, self.station.pipeline()), vec![entry])];
         let must_wait = ack.custody() == Custody::Source && store.is_full(&store.summary());
         if must_wait {
+            let context = Arc::clone(&self.context);
             self.context.spawn(async move {
-                store.space().await;
+                // The limit is soft, and a stop that left this unacknowledged would repeat its neighbours.
+                tokio::select! {
+                    biased;
+                    () = store.space() => {}
+                    () = context.until(|signals| signals.phase != Phase::Running) => {}
+                }
                 store.commit(put, || ack.safe());
             });
         } else {

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::clock::Time;
 use crate::formats::{Encoding, too_large};
-use crate::message::{Custody, Envelope, Intake, Message};
+use crate::message::{Envelope, Intake, Message};
 use crate::script::Fault;
 use crate::secret;
 
@@ -93,13 +93,14 @@ impl Pump {
         let (report, state) = watch::channel(SourceState::Reading);
         let retired = CancellationToken::new();
         source.start();
+        let custody = source.custody();
         let task = Task {
             source,
             context: Arc::clone(&context),
             feeds,
             report,
             retired: retired.clone(),
-            intake: Intake::new(Custody::Source),
+            intake: Intake::new(custody),
             backoff: None,
         };
         context.spawn_intake(async move {
@@ -270,7 +271,7 @@ impl Reader<'_> {
             std::future::pending::<()>().await;
         }
         clock.reach(self.not_before.or(Some(Time(0)))).await;
-        let count = next.room(Demand { reach: Reach::Ahead, custody: Custody::Source }).await;
+        let count = next.room(Demand { reach: Reach::Ahead, custody: source.custody() }).await;
         self.transition(|state| {
             matches!(state, SourceState::PushedBack { .. }).then_some(SourceState::Reading)
         });

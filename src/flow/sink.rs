@@ -88,6 +88,8 @@ pub enum Sent {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     Delivered,
+    /// Delivered, with JSON for the message to take on in this field of `ctx`.
+    Answered(Box<(std::sync::Arc<str>, bytes::Bytes)>),
     Discarded(CompactString),
     /// The destination's fault: the message waits and spends no attempt.
     Unavailable {
@@ -130,7 +132,11 @@ impl Verdict {
 
     /// Whether the message is done with, so that the next of its key may follow.
     pub fn is_final(&self) -> bool {
-        matches!(self, Self::Delivered | Self::Discarded(_) | Self::Rejected(_))
+        self.is_success() || matches!(self, Self::Discarded(_) | Self::Rejected(_))
+    }
+
+    pub fn is_success(&self) -> bool {
+        matches!(self, Self::Delivered | Self::Answered(_))
     }
 }
 

@@ -2,13 +2,18 @@
 
 use async_trait::async_trait;
 
-use crate::message::{Message, Settled, Ticket};
+use crate::message::{Custody, Message, Settled, Ticket};
 use crate::script::Fault;
 
 #[async_trait]
 pub trait Source: Send {
     /// Called once the pipeline is live, before it is reported ready.
     fn start(&mut self) {}
+
+    /// Who has a message until it is acknowledged.
+    fn custody(&self) -> Custody {
+        Custody::Source
+    }
 
     /// Waits for messages; `None` once there will be no more. After an error the pump waits, then
     /// calls again, and the source reconnects; an empty batch says that it has. Must be cancel safe.

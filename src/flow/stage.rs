@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{Next, Outlet, Residents, RetryPolicy, Step};
+use super::{Next, Outlet, Residents, Sink, Step};
 
 #[derive(Clone)]
 pub enum StageKind {
     /// Decides on each message at once. Neighbours run as one loop.
     Step(Arc<dyn Step>),
     Node(Arc<dyn Stage>),
+    /// Asks something outside, with all of a sink's retries and breaker, and passes the message on.
+    Request(Arc<dyn Sink>),
 }
 
 impl StageKind {
@@ -17,6 +19,7 @@ impl StageKind {
         match self {
             Self::Step(step) => step.may_retry(),
             Self::Node(stage) => stage.keeps_state(),
+            Self::Request(_) => true,
         }
     }
 }
@@ -40,6 +43,13 @@ pub trait Stage: Send + Sync {
 pub struct Site<'a> {
     pub outlet: Outlet,
     pub next: Next,
-    pub retry: RetryPolicy,
     pub residents: &'a mut Residents,
+}
+
+/// A sink that ends inside the process, and so needs no [`Delivery`](super::Delivery).
+pub trait Terminal: Send + Sync {
+    fn wire(self: Arc<Self>, outlet: Outlet, residents: &mut Residents) -> Next;
+
+    /// The path of the `wait` stage that it sends to.
+    fn target(&self) -> &str;
 }

@@ -69,7 +69,7 @@ impl StepSlot {
     fn divert(&self, mut envelope: Envelope, stop: Stop) {
         match (stop, &self.retry) {
             (Stop::Retry(wait), Some((policy, hold))) => {
-                self.postpone(envelope, wait, policy, hold)
+                self.postpone(envelope, wait, policy, hold);
             }
             (stop, _) => {
                 envelope.message.meta.attempts += 1;

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use super::{Record, Records, too_large};
 use crate::units::KIB;
 
-const CHUNK: usize = 256 * KIB;
+const CHUNK: usize = 60 * KIB;
 /// How much of an oversized line its dead letter shows.
 const EXCERPT: usize = KIB;
 
@@ -21,6 +21,8 @@ pub struct Lines<R> {
     /// The start of an oversized line whose rest is being thrown away.
     oversized: Option<Bytes>,
     ended: bool,
+    terminator: u8,
+    keeps_blanks: bool,
 }
 
 impl<R: Read> Lines<R> {
@@ -33,12 +35,20 @@ impl<R: Read> Lines<R> {
             line: 0,
             oversized: None,
             ended: false,
+            terminator: b'\n',
+            keeps_blanks: false,
         }
+    }
+
+    /// Blank lines are kept, since a cell may have them, and `terminator` ends a line.
+    pub fn for_table(self, terminator: u8) -> Self {
+        Self { terminator, keeps_blanks: true, ..self }
     }
 
     fn record(&mut self, mut payload: Bytes) -> Option<Record> {
         self.line += 1;
-        if payload.ends_with(b"\r") {
+        // Python on Windows ends CSV rows with two.
+        while payload.ends_with(b"\r") {
             payload.truncate(payload.len() - 1);
         }
         let excerpt = self
@@ -49,7 +59,7 @@ impl<R: Read> Lines<R> {
             let fault = too_large(&format!("line {} (cut short here)", self.line), self.max_size);
             return Some(Record { payload, line: self.line, fault: Some(fault.into()) });
         }
-        (!payload.trim_ascii_start().is_empty()).then_some(Record {
+        (self.keeps_blanks || !payload.trim_ascii_start().is_empty()).then_some(Record {
             payload,
             line: self.line,
             fault: None,
@@ -61,7 +71,7 @@ fn excerpt(line: &[u8]) -> Bytes {
     Bytes::copy_from_slice(&line[..line.len().min(EXCERPT)])
 }
 
-impl<R: Read> Records for Lines<R> {
+impl<R: Read + Send> Records for Lines<R> {
     fn read(&mut self) -> io::Result<Option<Vec<Record>>> {
         if self.ended {
             return Ok(None);
@@ -76,7 +86,9 @@ impl<R: Read> Records for Lines<R> {
             let last = self.buffer.split_to(self.filled).freeze();
             return Ok(Some(self.record(last).into_iter().collect()));
         }
-        let Some(last_break) = memchr::memrchr(b'\n', &self.buffer[searched..self.filled]) else {
+        let Some(last_break) =
+            memchr::memrchr(self.terminator, &self.buffer[searched..self.filled])
+        else {
             if self.filled > self.max_size + 1 {
                 self.oversized.get_or_insert_with(|| excerpt(&self.buffer[..self.filled]));
                 self.filled = 0;
@@ -86,7 +98,7 @@ impl<R: Read> Records for Lines<R> {
         let whole = self.buffer.split_to(searched + last_break + 1).freeze();
         self.filled -= whole.len();
         let mut start = 0;
-        let lines = memchr::memchr_iter(b'\n', &whole)
+        let lines = memchr::memchr_iter(self.terminator, &whole)
             .map(|end| whole.slice(std::mem::replace(&mut start, end + 1)..end));
         Ok(Some(lines.filter_map(|line| self.record(line)).collect()))
     }
@@ -98,7 +110,8 @@ mod tests {
     use crate::units::Size;
 
     fn read(input: &[u8], max_size: usize) -> Vec<(u64, usize, bool)> {
-        let mut records = Reading { max_size: Size(max_size), ..Reading::default() }.records(input);
+        let mut records = Reading { max_size: Size(max_size), ..Reading::default() }
+            .records(std::io::Cursor::new(input.to_vec()));
         let all = std::iter::from_fn(|| records.read().unwrap()).flatten();
         all.map(|record| (record.line, record.payload.len(), record.fault.is_some())).collect()
     }

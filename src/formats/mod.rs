@@ -1,6 +1,11 @@
 //! Cuts a stream of bytes into records, in bounded memory.
 
+mod csv;
 mod lines;
+mod table;
+#[cfg(test)]
+mod tests;
+mod xlsx;
 
 use std::io::{self, Read};
 
@@ -19,9 +24,17 @@ pub enum Format {
     Json,
     /// Text; in a file, a line.
     Text,
+    /// A record for each row, keyed by the header. A workbook is recognised and read too.
+    Csv,
+    /// The same, from an Excel workbook.
+    Xlsx,
 }
 
 impl Format {
+    pub fn is_table(self) -> bool {
+        matches!(self, Self::Csv | Self::Xlsx)
+    }
+
     /// How scripts read each record.
     pub fn of_records(self) -> message::Format {
         if self == Self::Text { message::Format::Text } else { message::Format::Json }
@@ -52,7 +65,7 @@ impl Encoding {
 }
 
 /// The options, beside a source's connector, that say how to read its bytes.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Reading {
     /// Default: `json`.
@@ -61,11 +74,25 @@ pub struct Reading {
     pub encoding: Option<Encoding>,
     /// A larger message is refused. Default: 16MiB.
     pub max_size: Size,
+    /// Columns that a table must have. They find its header, and give the keys their spelling whatever
+    /// the file's letter case.
+    pub columns: Vec<String>,
+    /// The sheet of a workbook. Default: the only visible one that has anything in it.
+    pub sheet: Option<String>,
+    /// Default: whichever of `,` `;` tab and `|` the file uses.
+    pub delimiter: Option<char>,
 }
 
 impl Default for Reading {
     fn default() -> Self {
-        Self { format: Format::Json, encoding: None, max_size: Size(16 * MIB) }
+        Self {
+            format: Format::Json,
+            encoding: None,
+            max_size: Size(16 * MIB),
+            columns: Vec::new(),
+            sheet: None,
+            delimiter: None,
+        }
     }
 }
 
@@ -77,16 +104,25 @@ pub struct Record {
     pub fault: Option<Box<Fault>>,
 }
 
-pub trait Records {
+pub trait Records: Send {
     /// The records that one read of the input completes, which may be none; `None` at the end.
+    /// Bad content is a record with a fault, never an error.
     fn read(&mut self) -> io::Result<Option<Vec<Record>>>;
 }
 
 impl Reading {
-    pub const KEYS: &[&str] = &["format", "encoding", "max_size"];
+    pub const KEYS: &[&str] = &["format", "encoding", "max_size", "columns", "sheet", "delimiter"];
 
-    pub fn records<'a>(&self, input: impl Read + 'a) -> Box<dyn Records + 'a> {
-        let text = encoding_rs_io::DecodeReaderBytesBuilder::new()
+    pub fn records(&self, input: impl Read + Send + 'static) -> Box<dyn Records> {
+        if self.format.is_table() {
+            Box::new(table::Table::new(self.clone(), Box::new(input)))
+        } else {
+            Box::new(lines::Lines::new(self.text(input), self.max_size.0))
+        }
+    }
+
+    fn text<R: Read>(&self, input: R) -> impl Read + use<R> {
+        encoding_rs_io::DecodeReaderBytesBuilder::new()
             .encoding(
                 self.encoding
                     .map(|encoding| encoding.0)
@@ -95,8 +131,7 @@ impl Reading {
             .utf8_passthru(true)
             .bom_override(true)
             .strip_bom(true)
-            .build(input);
-        Box::new(lines::Lines::new(text, self.max_size.0))
+            .build(input)
     }
 }
 

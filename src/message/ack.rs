@@ -2,11 +2,11 @@
 //! no early return, cancelled task or panic can lose a message.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use crate::store::{Entry, QueueId};
 use crate::units::MIB;
 
 /// The bytes that one source or hold may have on their way. Each has its own budget, so a blocked
@@ -27,9 +27,30 @@ pub enum Custody {
     Store,
 }
 
+/// How a message ended. Of forks, the worst counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fate {
+    /// Safe in a hold, whose commit also carried the acknowledgement's riders.
+    HeldWithRiders,
+    Safe,
+    /// Safe as a dead letter.
+    Dead,
+    Lost,
+}
+
 pub struct Ack {
     target: Option<Target>,
     custody: Custody,
+    /// What it will be if all goes well from here.
+    fate: Fate,
+    riders: Option<Box<Rider>>,
+}
+
+/// An entry for the next hold to put in the commit that stores the message.
+pub struct Rider {
+    pub queue: QueueId,
+    pub entry: Entry,
+    pub next: Option<Box<Rider>>,
 }
 
 enum Target {
@@ -39,9 +60,13 @@ enum Target {
 }
 
 impl Ack {
+    fn new(target: Target, custody: Custody) -> Self {
+        Self { target: Some(target), custody, fate: Fate::Safe, riders: None }
+    }
+
     /// For a message that stays in the store until `on_safe` removes it.
     pub fn stored(on_safe: impl FnOnce() + Send + Sync + 'static) -> Self {
-        Self { target: Some(Target::Callback(Box::new(on_safe))), custody: Custody::Store }
+        Self::new(Target::Callback(Box::new(on_safe)), Custody::Store)
     }
 
     pub fn custody(&self) -> Custody {
@@ -49,27 +74,55 @@ impl Ack {
     }
 
     /// The message was discarded on purpose, synced to the store, or confirmed by a sink.
-    pub fn safe(mut self) {
-        self.settle(true);
+    pub fn safe(self) {
+        self.end(Fate::HeldWithRiders);
     }
 
+    /// Passes on the fate of an acknowledgement that stood in for this one.
+    pub fn end(mut self, fate: Fate) {
+        self.settle(fate.max(self.fate));
+    }
+
+    /// Makes `self` stand in for `upstream`, with one more rider.
+    pub fn standing_in_for(mut self, upstream: &mut Self, queue: QueueId, entry: Entry) -> Self {
+        self.riders = Some(Box::new(Rider { queue, entry, next: upstream.take_riders() }));
+        self
+    }
+
+    /// The caller must commit them together with the message.
+    pub fn take_riders(&mut self) -> Option<Box<Rider>> {
+        self.riders.take().inspect(|_| self.fate = Fate::HeldWithRiders)
+    }
+
+    pub fn mark_dead(&mut self) {
+        (self.fate, self.riders) = (Fate::Dead, None);
+    }
+
+    /// Riders stay behind: one fork being held says nothing of the others.
     pub fn fork(&mut self) -> Self {
         let custody = self.custody;
+        self.riders = None;
         let joint = match self.target.take() {
             Some(Target::Joint(joint)) => joint,
-            target => Arc::new(Joint { whole: Self { target, custody }, lost: false.into() }),
+            target => {
+                let whole = Self { target, custody, fate: self.fate, riders: None };
+                Arc::new(Joint { whole, worst: Mutex::new(Fate::Safe) })
+            }
         };
         self.target = Some(Target::Joint(Arc::clone(&joint)));
-        Self { target: Some(Target::Joint(joint)), custody }
+        Self::new(Target::Joint(joint), custody)
     }
 
-    fn settle(&mut self, safe: bool) {
+    fn settle(&mut self, fate: Fate) {
         match self.target.take() {
             Some(Target::Intake { ledger, ticket, weight }) => {
-                ledger.record(Settled { ticket, safe, weight });
+                ledger.record(Settled { ticket, safe: fate != Fate::Lost, fate, weight });
             }
-            Some(Target::Joint(joint)) if !safe => joint.lost.store(true, Ordering::Relaxed),
-            Some(Target::Callback(on_safe)) if safe => on_safe(),
+            Some(Target::Joint(joint)) if fate > Fate::Safe => {
+                let mut worst = joint.worst.lock();
+                *worst = fate.max(*worst);
+            }
+            Some(Target::Callback(on_safe)) if fate != Fate::Lost => on_safe(),
             _ => {}
         }
     }
@@ -77,19 +130,19 @@ impl Ack {
 
 impl Drop for Ack {
     fn drop(&mut self) {
-        self.settle(false);
+        self.settle(Fate::Lost);
     }
 }
 
 /// Settles `whole` when the last of its forks has settled.
 struct Joint {
     whole: Ack,
-    lost: AtomicBool,
+    worst: Mutex<Fate>,
 }
 
 impl Drop for Joint {
     fn drop(&mut self) {
-        self.whole.settle(!*self.lost.get_mut());
+        self.whole.settle(self.whole.fate.max(*self.worst.get_mut()));
     }
 }
 
@@ -97,16 +150,33 @@ impl Drop for Joint {
 pub struct Settled {
     pub ticket: Ticket,
     pub safe: bool,
+    pub fate: Fate,
     weight: u32,
 }
 
+/// Collects the outcomes of the acknowledgements that it issues.
 #[derive(Default)]
-struct Ledger {
+pub struct Ledger {
     settled: Mutex<Vec<Settled>>,
     changed: Notify,
 }
 
 impl Ledger {
+    pub fn issue(self: &Arc<Self>, ticket: Ticket, custody: Custody) -> Ack {
+        Ack::new(Target::Intake { ledger: Arc::clone(self), ticket, weight: 0 }, custody)
+    }
+
+    /// Waits for at least one outcome. Cancel safe.
+    pub async fn next(&self) -> Vec<Settled> {
+        loop {
+            let settled = std::mem::take(&mut *self.settled.lock());
+            if !settled.is_empty() {
+                return settled;
+            }
+            self.changed.notified().await;
+        }
+    }
+
     fn record(&self, outcome: Settled) {
         let mut settled = self.settled.lock();
         settled.push(outcome);
@@ -116,7 +186,7 @@ impl Ledger {
     }
 }
 
-/// Issues acknowledgements, collects their outcomes, and counts the bytes in between.
+/// A [`Ledger`] that also counts the bytes on their way.
 pub struct Intake {
     ledger: Arc<Ledger>,
     custody: Custody,
@@ -132,7 +202,7 @@ impl Intake {
         let weight = u32::try_from(weight.max(1)).unwrap_or(u32::MAX);
         self.outstanding += weight as usize;
         let target = Target::Intake { ledger: Arc::clone(&self.ledger), ticket, weight };
-        Ack { target: Some(target), custody: self.custody }
+        Ack::new(target, self.custody)
     }
 
     pub fn budget_left(&self) -> usize {
@@ -145,14 +215,9 @@ impl Intake {
 
     /// Waits for at least one outcome. Cancel safe.
     pub async fn settled(&mut self) -> Vec<Settled> {
-        loop {
-            let settled = std::mem::take(&mut *self.ledger.settled.lock());
-            if !settled.is_empty() {
-                self.outstanding -= settled.iter().map(|each| each.weight as usize).sum::<usize>();
-                return settled;
-            }
-            self.ledger.changed.notified().await;
-        }
+        let settled = self.ledger.next().await;
+        self.outstanding -= settled.iter().map(|each| each.weight as usize).sum::<usize>();
+        settled
     }
 }
 
@@ -176,9 +241,9 @@ mod tests {
             second.safe();
             assert_eq!(outcome(&mut intake), None);
             if last_is_safe {
-                third.safe()
+                third.safe();
             } else {
-                drop(third)
+                drop(third);
             }
             assert_eq!(outcome(&mut intake), Some(last_is_safe));
             assert!(intake.is_idle());

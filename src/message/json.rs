@@ -186,11 +186,20 @@ pub fn compact(json: &[u8]) -> Result<Vec<u8>, Malformed> {
     Ok(json.iter().copied().filter(significant).collect())
 }
 
+/// `bytes` themselves if they may be JSON and are; otherwise a string of them.
+pub fn value_or_string(bytes: &[u8], may_be_json: bool) -> Vec<u8> {
+    may_be_json.then(|| compact(bytes).ok()).flatten().unwrap_or_else(|| {
+        let mut quoted = Vec::new();
+        write(&String::from_utf8_lossy(bytes), &mut quoted);
+        quoted
+    })
+}
+
 pub fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(json)
 }
 
-/// Appends a string, a number or a boolean.
+/// Appends plain data.
 pub fn write<T: serde::Serialize + ?Sized>(value: &T, out: &mut Vec<u8>) {
     // Neither these types nor a vector can fail.
     _ = serde_json::to_writer(out, value);

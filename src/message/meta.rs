@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
@@ -25,12 +26,95 @@ pub struct Meta {
     /// When the message reached the hold or sink that has it.
     pub since: Time,
     pub death: Option<Box<Death>>,
+    /// What few messages have, kept out of the way of the many.
+    pub rare: Option<Box<Rare>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rare {
+    pub share: Option<Share>,
+    /// The body of the signal that ended the last `wait`, as JSON.
+    pub signal: Option<Bytes>,
+    /// The `dedupe` stages that the message has passed, and its key at each. Its death frees them.
+    pub claims: Vec<(Arc<str>, Bytes)>,
+    /// The lane that has the content, for a message that stands for an upload.
+    pub upload: Option<u64>,
+}
+
+/// A message's part of one record of a job. A record starts as the whole range, which is divided
+/// among all that is made from it, and is settled once the ranges that have ended cover it. The same
+/// range ending twice, as after a crash, changes nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    pub job: u128,
+    pub line: u64,
+    pub first: u64,
+    pub last: u64,
+}
+
+impl Share {
+    pub fn whole(job: u128, line: u64) -> Self {
+        Self { job, line, first: 0, last: u64::MAX }
+    }
+
+    /// The `index`th of `count` parts. Parts of a range that is too small overlap.
+    pub fn part(self, index: u64, count: u64) -> Self {
+        let width = u128::from(self.last.saturating_sub(self.first)) + 1;
+        let edge = |index: u64| {
+            u128::from(self.first) + width * u128::from(index.min(count)) / u128::from(count.max(1))
+        };
+        let first = u64::try_from(edge(index)).unwrap_or(u64::MAX).min(self.last);
+        Self { first, last: (edge(index + 1).saturating_sub(1) as u64).max(first), ..self }
+    }
 }
 
 impl Meta {
     pub(super) fn new(origin: Arc<Origin>, position: u64, time: Time) -> Self {
         let (priority, urgency, due, death) = Default::default();
-        Self { origin, position, time, attempts: 0, priority, urgency, due, since: time, death }
+        Self {
+            origin,
+            position,
+            time,
+            attempts: 0,
+            priority,
+            urgency,
+            due,
+            since: time,
+            death,
+            rare: None,
+        }
+    }
+
+    pub fn rare_mut(&mut self) -> &mut Rare {
+        self.rare.get_or_insert_default()
+    }
+
+    pub fn share(&self) -> Option<Share> {
+        self.rare.as_ref()?.share
+    }
+
+    pub fn take_share(&mut self) -> Option<Share> {
+        self.rare.as_mut()?.share.take()
+    }
+
+    /// Leaves this message one part of its share, if it has one.
+    pub fn narrow_share(&mut self, index: u64, count: u64) {
+        if let Some(share) = self.rare.as_mut().and_then(|rare| rare.share.as_mut()) {
+            *share = share.part(index, count);
+        }
+    }
+
+    /// The origin of messages made from this one, numbered as `position_name`. They keep its facts.
+    pub fn offspring(&self, position_name: &str, format: Format) -> Origin {
+        let parent = Origin::clone(&self.origin);
+        let own_position = parent.position_name.clone().filter(|name| name != position_name);
+        let mut origin = Origin { identity: format!("{}.", self.id()).into(), format, ..parent }
+            .counting(position_name);
+        origin.facts.retain(|(name, _)| name != position_name);
+        origin
+            .facts
+            .extend(own_position.map(|name| (name, Fact::Number(self.position.cast_signed()))));
+        origin
     }
 
     pub fn id(&self) -> String {
@@ -117,4 +201,15 @@ impl Death {
     pub const HEADER_PREFIX: &str = "humpyard-";
     /// Counts deaths, to stop a message that feeds back into its own pipeline.
     pub const HOPS_HEADER: &str = "humpyard-hops";
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Share;
+
+    #[test]
+    fn a_stored_range_that_runs_backwards_can_still_be_parted() {
+        let part = Share { job: 1, line: 1, first: 9, last: 3 }.part(1, 2);
+        assert!(part.first <= part.last);
+    }
 }

@@ -6,21 +6,41 @@ pub mod json;
 mod meta;
 mod record;
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use ack::{Ack, Custody, Intake, Settled, Ticket};
+pub use ack::{Ack, Custody, Fate, Intake, Ledger, Rider, Settled, Ticket};
 pub use headers::{HeaderValue, Headers};
-pub use meta::{Death, Fact, Meta, Origin, Station};
+pub use meta::{Death, Fact, Meta, Origin, Share, Station};
 pub use record::View;
 
 use crate::clock::Time;
 
 /// Written to the store as it stands: a change here is a new format version.
+///
+/// It is boxed because it passes through many queues, each of which would otherwise copy it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Message {
+pub struct Message(Box<Contents>);
+
+impl Deref for Message {
+    type Target = Contents;
+
+    fn deref(&self) -> &Contents {
+        &self.0
+    }
+}
+
+impl DerefMut for Message {
+    fn deref_mut(&mut self) -> &mut Contents {
+        &mut self.0
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Contents {
     /// `None` is a Kafka tombstone, which differs from an empty payload.
     payload: Option<Bytes>,
     /// The payload as it arrived, once it has been changed.
@@ -43,7 +63,7 @@ pub enum Format {
 
 impl Message {
     pub fn new(payload: Option<Bytes>, origin: Arc<Origin>, position: u64, time: Time) -> Self {
-        Self {
+        Self(Box::new(Contents {
             payload,
             arrived: None,
             format: origin.format,
@@ -51,7 +71,7 @@ impl Message {
             headers: Headers::default(),
             ctx: None,
             meta: Meta::new(origin, position, time),
-        }
+        }))
     }
 
     pub fn payload(&self) -> Option<&Bytes> {
@@ -72,17 +92,60 @@ impl Message {
         self.format = format;
     }
 
+    /// A message made from this one. It keeps the key, the headers, `ctx` and most of `meta`.
+    pub fn child(&self, payload: Bytes, origin: &Arc<Origin>, position: u64) -> Self {
+        Self(Box::new(Contents {
+            payload: Some(payload),
+            arrived: None,
+            format: origin.format,
+            key: self.key.clone(),
+            headers: self.headers.clone(),
+            ctx: self.ctx.clone(),
+            meta: Meta {
+                origin: Arc::clone(origin),
+                position,
+                attempts: 0,
+                due: None,
+                ..self.meta.clone()
+            },
+        }))
+    }
+
+    /// The payload as a JSON value: itself if it is one, else a string.
+    pub fn payload_as_json(&self) -> Bytes {
+        json::value_or_string(self.bytes(), self.format == Format::Json).into()
+    }
+
+    /// Sets one field of `ctx` to a valid JSON value.
+    pub fn remember(&mut self, name: &str, value: &[u8]) {
+        let (mut members, mut ctx) = (Vec::new(), Vec::new());
+        if let Ok(old) = json::Document::scan(self.ctx.as_deref().unwrap_or(b"{}"), &mut members) {
+            let edit = |other: &[u8], _: &[u8]| {
+                Ok::<_, ()>(if other == name.as_bytes() {
+                    json::Edit::Remove
+                } else {
+                    json::Edit::Keep
+                })
+            };
+            _ = old.splice(edit, [(name, value)], &mut ctx);
+            self.ctx = Some(ctx.into());
+        }
+    }
+
+    /// The weight of a message with nothing in it.
+    pub const OVERHEAD: usize = size_of::<Envelope>() + size_of::<Contents>();
+
     /// Roughly the memory that this message takes.
     pub fn weight(&self) -> usize {
         let parts = [&self.payload, &self.arrived, &self.key, &self.ctx];
         let bytes: usize = parts.into_iter().flatten().map(Bytes::len).sum();
-        size_of::<Envelope>() + bytes + self.headers.weight()
+        Self::OVERHEAD + bytes + self.headers.weight()
     }
 
     /// Copies the payload out of the read buffer that it shares, so that a long wait does not keep
     /// the whole buffer alive.
     pub fn detach(&mut self) {
-        for part in [&mut self.payload, &mut self.arrived].into_iter().flatten() {
+        for part in [&mut self.0.payload, &mut self.0.arrived].into_iter().flatten() {
             if !part.is_unique() {
                 *part = Bytes::copy_from_slice(part);
             }
@@ -105,6 +168,9 @@ pub struct Envelope {
 impl Envelope {
     /// A copy. The source is acknowledged once both are safe.
     pub fn fork(&mut self) -> Self {
-        Self { message: self.message.clone(), ack: self.ack.fork() }
+        let mut message = self.message.clone();
+        message.meta.narrow_share(0, 2);
+        self.message.meta.narrow_share(1, 2);
+        Self { message, ack: self.ack.fork() }
     }
 }

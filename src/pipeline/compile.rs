@@ -256,19 +256,20 @@ impl Session<'_> {
                     fingerprint,
                 }
             }
-            Output::Link(pipeline) => {
-                let useless =
-                    delivery_keys.entries().unwrap_or_default().iter().map(|entry| &entry.key);
-                self.errors.extend(useless.map(|Text { text, span }| {
-                    Error::at(
-                        *span,
-                        format!("a `pipeline` sink is a direct call, and has no `{text}`"),
-                    )
-                    .help("set it on the sinks of the other pipeline")
-                }));
-                Destination::Pipeline(pipeline)
-            }
+            Output::Terminal(terminal) => Destination::Terminal(terminal),
+            Output::Link(pipeline) => Destination::Pipeline(pipeline),
         };
+        if !matches!(destination, Destination::Sink { .. }) {
+            let useless =
+                delivery_keys.entries().unwrap_or_default().iter().map(|entry| &entry.key);
+            let explain = |Text { text, span }: &Text| {
+                Error::at(
+                    *span,
+                    format!("a `{}` sink is a direct call, and has no `{text}`", names[index]),
+                )
+            };
+            self.errors.extend(useless.map(explain));
+        }
         Some(SinkSpec {
             station,
             span: key.span,

@@ -112,7 +112,7 @@ fn find(walk: WalkDir, wanted: impl Fn(&Path) -> bool, errors: &mut Diagnostics)
     for entry in entries.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.path())) {
         match entry {
             Ok(entry) if !entry.file_type().is_dir() && wanted(entry.path()) => {
-                found.push(entry.into_path())
+                found.push(entry.into_path());
             }
             Ok(_) => {}
             Err(error) => {

@@ -19,7 +19,10 @@ pub fn check_and_sort(mut pipelines: Vec<Pipeline>) -> Result<Vec<Pipeline>, Dia
             .all_sinks()
             .filter_map(|sink| Some(check_link(sink, &pipelines).err()?.within(sink.span)));
         errors.0.extend(
-            broken.chain(feeds_itself(pipeline)).map(|error| error.in_file(&pipeline.file)),
+            broken
+                .chain(feeds_itself(pipeline))
+                .chain(shared_names(pipeline))
+                .map(|error| error.in_file(&pipeline.file)),
         );
     }
     errors.or(())?;
@@ -38,7 +41,7 @@ pub fn check_and_sort(mut pipelines: Vec<Pipeline>) -> Result<Vec<Pipeline>, Dia
 fn links(pipeline: &Pipeline) -> impl Iterator<Item = (Span, &str)> {
     pipeline.all_sinks().filter_map(|sink| match &sink.destination {
         Destination::Pipeline(to) => Some((sink.span, to.as_str())),
-        Destination::Sink { .. } => None,
+        Destination::Sink { .. } | Destination::Terminal(_) => None,
     })
 }
 
@@ -78,7 +81,11 @@ fn shared_endpoints(pipelines: &[Pipeline]) -> Vec<Diagnostic> {
 }
 
 fn check_link(sink: &SinkSpec, pipelines: &[Pipeline]) -> Result<(), Error> {
-    let Destination::Pipeline(to) = &sink.destination else { return Ok(()) };
+    let to = match &sink.destination {
+        Destination::Sink { .. } => return Ok(()),
+        Destination::Terminal(terminal) => return check_signal(terminal.target(), pipelines),
+        Destination::Pipeline(to) => to,
+    };
     let names = || pipelines.iter().map(|pipeline| &pipeline.name).collect::<Vec<_>>();
     let target = pipelines.iter().find(|pipeline| pipeline.name == *to);
     let target = target.ok_or_else(|| Error::unknown("pipeline", to, &names()))?;
@@ -88,6 +95,36 @@ fn check_link(sink: &SinkSpec, pipelines: &[Pipeline]) -> Result<(), Error> {
         Err(Error::new(format!("`{to}` does not receive from other pipelines"))
             .help("give it a source with `pipeline: {}`"))
     }
+}
+
+fn check_signal(to: &str, pipelines: &[Pipeline]) -> Result<(), Error> {
+    let waits =
+        pipelines.iter().flat_map(Pipeline::all_stages).filter(|stage| stage.kind_name == "wait");
+    let paths: Vec<_> = waits.map(|stage| &*stage.station.path).collect();
+    if paths.contains(&to) { Ok(()) } else { Err(Error::unknown("`wait` stage", to, &paths)) }
+}
+
+/// A stage's requests are parked, and a table is unpacked, under the same names as a sink's and a source's.
+fn shared_names(pipeline: &Pipeline) -> impl Iterator<Item = Error> {
+    let has_stage = |path: &str, kinds: &[&str]| {
+        pipeline
+            .stages
+            .iter()
+            .any(|stage| *stage.station.path == *path && kinds.contains(&stage.kind_name))
+    };
+    let sinks = pipeline
+        .all_sinks()
+        .filter(move |sink| has_stage(&sink.station.path, &["call", "lookup"]))
+        .map(|sink| sink.span);
+    let sources = pipeline
+        .sources
+        .iter()
+        .filter(move |source| has_stage(&source.station.path, &["decode"]))
+        .map(|source| source.span);
+    sinks.chain(sources).map(|span| {
+        Error::at(span, "a stage that keeps state has this name too")
+            .help("give the stage a `name:`")
+    })
 }
 
 fn feeds_itself(pipeline: &Pipeline) -> Option<Error> {

@@ -12,7 +12,7 @@ pub use files::{Files, Roots};
 
 use crate::clock::Clock;
 use crate::connectors::Input;
-use crate::flow::{Condition, Policy, RetryPolicy, Sink, StageKind};
+use crate::flow::{Condition, Policy, RetryPolicy, Sink, StageKind, Terminal};
 use crate::formats::Reading;
 use crate::message::Station;
 use crate::script::Plugins;
@@ -51,6 +51,8 @@ pub struct StageSpec {
     pub kind_name: &'static str,
     pub kind: StageKind,
     pub retry: RetryPolicy,
+    /// For a stage that makes requests, with its fingerprint.
+    pub delivery: Option<(Arc<Policy>, u64)>,
 }
 
 pub struct SinkSpec {
@@ -64,6 +66,7 @@ pub struct SinkSpec {
 
 pub enum Destination {
     Sink { sink: Arc<dyn Sink>, policy: Arc<Policy>, fingerprint: u64 },
+    Terminal(Arc<dyn Terminal>),
     Pipeline(String),
 }
 
@@ -86,7 +89,10 @@ impl Plan {
 
     /// Whether the store is certain to be needed.
     pub fn holds_messages(&self) -> bool {
-        self.pipelines.iter().flat_map(Pipeline::all_stages).any(|stage| stage.kind.keeps_state())
+        self.pipelines
+            .iter()
+            .flat_map(Pipeline::all_stages)
+            .any(|stage| stage.kind.keeps_state() && stage.delivery.is_none())
             || self
                 .sources()
                 .any(|source| matches!(&source.input, Input::Source(plan) if plan.needs_inbox()))

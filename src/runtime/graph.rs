@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use crate::connectors::Input;
 use crate::flow::{
     Batch, Branch, Context, Demand, Feed, Inbox, Next, Node, Outlet, Release, Residents, Router,
-    Site, StageKind, StepSlot, Steps, Target,
+    Site, StageKind, StepSlot, Steps, Target, Unpacker,
 };
 use crate::message::Station;
 use crate::pipeline::{Destination, Pipeline, Plan, SinkSpec, SourceSpec, StageSpec};
@@ -79,12 +79,17 @@ impl Graph<'_> {
             self.links.insert(spec.station.pipeline().to_owned(), Arc::new(Link { outlet, next }));
             return;
         };
-        if plan.needs_inbox() {
+        // Messages that are tables are stored whole, and their rows read from there.
+        let is_unpacked =
+            plan.takes_jobs() || (spec.reading.format.is_table() && !plan.reads_streams());
+        if is_unpacked {
+            next = Unpacker::wire(&spec.reading, outlet.clone(), next, self.residents);
+        } else if plan.needs_inbox() {
             let hold =
                 self.residents.hold(QueueId::new(Kind::Before(Role::Source), &spec.station.path));
             next = Arc::new(Inbox { hold, next });
         }
-        let encoding = spec.reading.encoding.filter(|_| !plan.reads_streams());
+        let encoding = spec.reading.encoding.filter(|_| !plan.reads_streams() && !is_unpacked);
         self.feeds.insert(
             Arc::clone(&spec.station.path),
             Feed { next, outlet, max_size: spec.reading.max_size.0, encoding },
@@ -112,8 +117,12 @@ impl Graph<'_> {
                 sink: Arc::clone(sink),
                 policy: Arc::clone(policy),
                 outlet: outlet.clone(),
+                onward: None,
                 fingerprint: *fingerprint,
             }),
+            Destination::Terminal(terminal) => {
+                Arc::clone(terminal).wire(outlet.clone(), self.residents)
+            }
             // The plan's order has put it there.
             Destination::Pipeline(to) => {
                 Arc::new(Link { outlet: outlet.clone(), next: Arc::clone(&self.links[to]) })
@@ -143,14 +152,25 @@ impl Graph<'_> {
                     );
                     next = Arc::new(Steps { slots: slots.clone(), next: Arc::clone(&after_steps) });
                 }
+                StageKind::Request(sink) => {
+                    if let Some((policy, fingerprint)) = spec.delivery.clone() {
+                        let target = Target {
+                            sink: Arc::clone(sink),
+                            policy,
+                            outlet: outlet.clone(),
+                            onward: Some(Arc::clone(&next)),
+                            fingerprint,
+                        };
+                        next = Arc::new(Requesting {
+                            delivery: self.residents.delivery(target),
+                            onward: next,
+                        });
+                    }
+                    (slots, after_steps) = (Vec::new(), Arc::clone(&next));
+                }
                 StageKind::Node(stage) => {
                     is_timer = stage.is_timer();
-                    let site = Site {
-                        outlet: outlet.clone(),
-                        next,
-                        retry: spec.retry.clone(),
-                        residents: self.residents,
-                    };
+                    let site = Site { outlet: outlet.clone(), next, residents: self.residents };
                     next = Arc::clone(stage).wire(site);
                     (slots, after_steps) = (Vec::new(), Arc::clone(&next));
                 }
@@ -187,6 +207,23 @@ impl Graph<'_> {
     }
 }
 
+/// A stage that makes a request for each message, and so needs room on both sides.
+struct Requesting {
+    delivery: Next,
+    onward: Next,
+}
+
+#[async_trait]
+impl Node for Requesting {
+    async fn room(&self, demand: Demand) -> usize {
+        self.delivery.room(demand).await.min(self.onward.room(demand).await)
+    }
+
+    fn push(&self, batch: Batch) {
+        self.delivery.push(batch);
+    }
+}
+
 /// Either end of a link between pipelines.
 struct Link {
     outlet: Outlet,
@@ -204,7 +241,7 @@ impl Node for Link {
         self.outlet.passed(batch.len());
         // A dead letter starts a new life there. Its headers still say what happened.
         batch.iter_mut().for_each(|envelope| {
-            (envelope.message.meta.death, envelope.message.meta.attempts) = (None, 0)
+            (envelope.message.meta.death, envelope.message.meta.attempts) = (None, 0);
         });
         self.next.push(batch);
     }

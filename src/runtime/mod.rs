@@ -28,9 +28,9 @@ pub use supervisor::{Ending, Supervisor};
 use crate::clock::Time;
 use crate::connectors::http::Listeners;
 use crate::connectors::{Input, SourceSetup};
-use crate::flow::{Context, Phase, Pump, Residents, Source, SourceState};
+use crate::flow::{Context, Phase, Pump, Residents, Source, SourceState, state, upload};
 use crate::pipeline::Plan;
-use crate::store::{self, Kind, QueueId};
+use crate::store::{self, QueueId};
 use crate::yaml::{Diagnostics, Error};
 
 /// How long a stop goes on delivering before it parks what is left.
@@ -64,6 +64,8 @@ impl Runtime {
     /// Runs nothing until a plan is applied.
     pub async fn new(context: Arc<Context>) -> Result<Arc<Self>, store::Error> {
         context.bookmarks.load(&context.store).await?;
+        upload::delete_unfinished(&context.store).await?;
+        context.spawn(state::sweep(Arc::clone(&context)));
         let (plan, pumps, retired, served, reloads, listeners) = Default::default();
         let (residents, pauses) = (Residents::new(&context), Pauses::load(&context.store).await?);
         let state = Mutex::new(State { plan, residents, pumps, retired, served, pauses, reloads });
@@ -110,7 +112,7 @@ impl Runtime {
             let (context, listeners) = (Arc::clone(&self.context), Arc::clone(&self.listeners));
             match Arc::clone(source).open(SourceSetup {
                 station: spec.station.clone(),
-                reading: spec.reading,
+                reading: spec.reading.clone(),
                 context,
                 listeners,
             }) {
@@ -205,10 +207,12 @@ impl Runtime {
 
     /// The queues that hold messages under a name that no pipeline has.
     pub fn stranded(&self) -> Vec<(QueueId, u64)> {
-        let (queues, state) = (self.context.store.summary().queues.clone(), self.state.lock());
+        // A reload reads the summary while it holds `state`, so the two are never held in this order.
+        let queues = self.context.store.summary().queues.clone();
+        let state = self.state.lock();
         let stranded = queues
             .into_iter()
-            .filter(|(queue, _)| queue.kind != Kind::Dead && !state.served.contains(queue));
+            .filter(|(queue, _)| queue.kind.is_held() && !state.served.contains(queue));
         stranded.map(|(queue, usage)| (queue, usage.len)).collect()
     }
 }

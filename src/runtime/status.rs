@@ -226,9 +226,13 @@ impl Survey<'_> {
             _ if queue.owner != station.path => false,
             Kind::Before(role) => role == station.role,
             Kind::Parked => self.sinks.contains_key(station),
-            Kind::Priority | Kind::Delay => station.role == Role::Stage,
+            Kind::Priority | Kind::Delay | Kind::Wait | Kind::Throttled => {
+                station.role == Role::Stage
+            }
+            Kind::Unclaimed => station.role == Role::Sink,
+            Kind::Unpacking => station.role != Role::Sink,
             Kind::Moved => true,
-            Kind::Dead => false,
+            Kind::Dead | Kind::Upload | Kind::State => false,
         };
         let queues = self.summary.queues.range(QueueId::new(Kind::Priority, &station.path)..);
         let queues = queues.take_while(|(queue, _)| queue.owner == station.path);

@@ -162,6 +162,12 @@ fn read_meta(message: &Message, wanted: &Use) -> Result<Dynamic, Stop> {
         Some(whole) if whole.fract() == 0.0 => (whole as i64).into(),
         other => other.map_or(Dynamic::UNIT, Dynamic::from),
     });
+    if let Some(share) = meta.share() {
+        offer("job", &|| format!("{:032x}", share.job).into());
+    }
+    if let Some(signal) = meta.rare.as_ref().and_then(|rare| rare.signal.as_ref()) {
+        offer("signal", &|| convert::from_json(signal).unwrap_or_default());
+    }
     if let Some(name) = &origin.position_name {
         offer(name, &|| meta.position.cast_signed().into());
     }

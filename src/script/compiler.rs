@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::lower::Program;
 use super::usage::Usage;
-use super::{Plugins, Script, convert, plugins};
+use super::{Plugins, Script, calls, convert, plugins};
 use crate::yaml::{self, Error, Node, Settings, Shorthand, SourceFile, Span, Text};
 
 /// Compiles the options of one file.
@@ -127,6 +127,7 @@ impl<'a> Compiler<'a> {
         vars: Dynamic,
     ) -> Result<Script, rhai::ParseError> {
         let ast = plugins::parse(engine, source)?;
+        calls::check(engine, &ast)?;
         let mut usage = Usage::of(&ast);
         usage.may_retry |= self.plugins.trace(&usage, &mut *self.plugins_used.borrow_mut());
         let lowered = Program::lower(&ast, &vars);

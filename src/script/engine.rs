@@ -1,10 +1,12 @@
 //! Rhai, set up so that nothing goes wrong silently.
 
 use std::any::TypeId;
+use std::cell::Cell;
 
 use rhai::packages::{Package, StandardPackage};
 use rhai::{
     Array, Blob, Dynamic, Engine, EvalAltResult, ImmutableString, Map, Module, Position, Shared,
+    Token,
 };
 
 use super::{Stop, convert, functions, limits};
@@ -27,6 +29,8 @@ pub fn library(clock: Clock) -> [Shared<Module>; 2] {
     register_strict_comparisons(&mut module);
     // A field of a missing field is missing too, so `body.user.tier ?? "free"` works.
     module.set_indexer_get_fn(|(): &mut (), _: ImmutableString| Ok(()));
+    module.set_indexer_get_fn(|(): &mut (), _: i64| Ok(()));
+    register_strict_text(&mut module);
     [StandardPackage::new().as_shared_module(), module.into()]
 }
 
@@ -36,6 +40,8 @@ pub fn new(library: &[Shared<Module>]) -> Engine {
         engine.register_global_module(Shared::clone(module));
     }
     limits::apply(&mut engine);
+    #[expect(deprecated, reason = "Rhai marks its unstable API so")]
+    engine.on_parse_token(|token, _, _| allow_keywords_as_fields(token));
     engine
         .set_strict_variables(true)
         // Fast operators would bypass the strict comparisons.
@@ -45,6 +51,37 @@ pub fn new(library: &[Shared<Module>]) -> Engine {
         .on_print(|text| tracing::info!(target: "script", "{text}"))
         .on_debug(|text, _, _| tracing::debug!(target: "script", "{text}"));
     engine
+}
+
+/// Payloads have fields named `default`, `new` or `in`, which Rhai would refuse after a dot.
+fn allow_keywords_as_fields(token: Token) -> Token {
+    const METHODS: [&str; 4] = ["call", "curry", "is_shared", "type_of"];
+    thread_local!(static PREVIOUS: Cell<Previous> = const { Cell::new(Previous::Other) });
+    let previous = PREVIOUS.replace(if matches!(token, Token::Period | Token::Elvis) {
+        Previous::Dot
+    } else {
+        Previous::Other
+    });
+    let word = match (previous, &token) {
+        (Previous::Dot, Token::Reserved(word)) => word.as_str(),
+        (Previous::Dot, keyword) if keyword.is_literal() => keyword.literal_syntax(),
+        // After a keyword, Rhai takes these for signs.
+        (Previous::Field, Token::UnaryPlus) => return Token::Plus,
+        (Previous::Field, Token::UnaryMinus) => return Token::Minus,
+        _ => return token,
+    };
+    if !word.starts_with(char::is_alphabetic) || METHODS.contains(&word) {
+        return token;
+    }
+    PREVIOUS.set(Previous::Field);
+    Token::Identifier(Box::new(word.into()))
+}
+
+#[derive(Clone, Copy)]
+enum Previous {
+    Dot,
+    Field,
+    Other,
 }
 
 /// These end the script, and no `catch` can stop them.
@@ -58,6 +95,23 @@ fn register_verdicts(module: &mut Module) {
     module.set_native_fn("retry_after", |wait: &str| {
         stop(Stop::Retry(Some(parse_duration(wait).map_err(error)?)))
     });
+}
+
+/// Rhai joins a missing field as empty text, and its `trim` gives `()`, which would erase the field
+/// in `body.name = body.name.trim()`.
+fn register_strict_text(module: &mut Module) {
+    fn refuse() -> Outcome<()> {
+        Err(error(format!("`+` cannot join text with {}", convert::describe(&Dynamic::UNIT))))
+    }
+    module.set_native_fn("+", |_: ImmutableString, (): ()| refuse());
+    module.set_native_fn("+", |(): (), _: ImmutableString| refuse());
+    rhai::FuncRegistration::new("trim").with_purity(false).set_into_module(
+        module,
+        |text: &mut ImmutableString| {
+            *text = text.trim().into();
+            text.clone()
+        },
+    );
 }
 
 /// Rhai answers `() > 1` and `"5" == 5` with a quiet `false`.

@@ -75,10 +75,10 @@ pub fn register_bounded_functions(module: &mut Module) {
         *text += fill.chars().cycle().take(missing).collect::<String>();
         Ok(())
     }
-    fn replace(text: &mut ImmutableString, from: &str, to: &str) -> Outcome<()> {
+    fn replace(text: &mut ImmutableString, from: &str, to: &str) -> Outcome<ImmutableString> {
         bounded(text.matches(from).count(), to.len())?;
         *text = text.replace(from, to).into();
-        Ok(())
+        Ok(text.clone())
     }
     fn mutating(name: &str) -> rhai::FuncRegistration {
         rhai::FuncRegistration::new(name).with_purity(false)
@@ -110,6 +110,16 @@ pub fn register_bounded_functions(module: &mut Module) {
         .set_into_module(module, |text: &mut ImmutableString, from: char, to: &str| {
             replace(text, &from.to_string(), to)
         });
+    mutating("replace")
+        .set_into_module(module, |text: &mut ImmutableString, from: &str, to: char| {
+            replace(text, from, &to.to_string())
+        });
+    mutating("replace").set_into_module(
+        module,
+        |text: &mut ImmutableString, from: char, to: char| {
+            replace(text, &from.to_string(), &to.to_string())
+        },
+    );
     module.set_native_fn("blob", |length: i64| Ok(vec![0u8; bounded(length, 1)?]));
     module
         .set_native_fn("blob", |length: i64, fill: i64| Ok(vec![fill as u8; bounded(length, 1)?]));

@@ -48,6 +48,15 @@ impl Program {
         (!ast.has_functions()).then(|| Lowering { vars }.block(ast.statements()).map(Self))?
     }
 
+    /// If the whole script is a path into `body`: the names along it.
+    pub fn path(&self) -> Option<impl Iterator<Item = &ImmutableString>> {
+        if let Term::Body(field, deeper) = &self.0 {
+            Some([field].into_iter().chain(deeper))
+        } else {
+            None
+        }
+    }
+
     pub fn run(
         &self,
         message: &Message,
@@ -266,17 +275,7 @@ impl<'a> Run<'a> {
         if let Some((_, written)) = self.fields.iter().find(|(other, _)| *other == name) {
             return deeper.is_empty().then(|| written.clone());
         }
-        let mut found = self.body.get(name);
-        for name in deeper {
-            let Some(json) = found.filter(|json| *json != b"null") else {
-                return Some(Scalar::Null);
-            };
-            let mut members = Vec::new();
-            Document::scan(json, &mut members).ok().filter(Document::is_object)?;
-            let member = members.iter().rfind(|member| member.name(json) == name.as_bytes());
-            found = member.map(|member| &json[member.value.clone()]);
-        }
-        found.map_or(Some(Scalar::Null), Scalar::read)
+        descend(self.body.get(name), deeper)?.map_or(Some(Scalar::Null), Scalar::read)
     }
 
     /// `Some(None)` if every assignment wrote what was there already.
@@ -308,6 +307,21 @@ impl<'a> Run<'a> {
             .ok()?;
         Some(Some(out))
     }
+}
+
+/// Follows `names` into nested objects. `Some(None)` if a field on the way is missing or null.
+pub fn descend<'j, 'n>(
+    mut found: Option<&'j [u8]>,
+    names: impl IntoIterator<Item = &'n ImmutableString>,
+) -> Option<Option<&'j [u8]>> {
+    for name in names {
+        let Some(json) = found.filter(|json| *json != b"null") else { return Some(None) };
+        let mut members = Vec::new();
+        Document::scan(json, &mut members).ok().filter(Document::is_object)?;
+        let member = members.iter().rfind(|member| member.name(json) == name.as_bytes());
+        found = member.map(|member| &json[member.value.clone()]);
+    }
+    Some(found)
 }
 
 fn text_of(bytes: Option<&[u8]>) -> Option<Scalar<'_>> {

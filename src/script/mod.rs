@@ -6,6 +6,7 @@
 //! Rhai.
 
 mod bind;
+mod calls;
 mod compiler;
 mod convert;
 mod engine;
@@ -15,7 +16,7 @@ mod lower;
 mod plugins;
 mod template;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod usage;
 
 use std::sync::Arc;
@@ -141,6 +142,20 @@ impl Script {
         convert: impl FnOnce(&Dynamic) -> Result<T, String>,
     ) -> Result<T, Stop> {
         convert(&self.value(message, scanner)?).map_err(|problem| self.fail(problem))
+    }
+
+    /// The script's value as JSON. If it merely names a part of the payload, that part's own bytes.
+    pub fn json(&self, message: &Message, scanner: &mut Scanner) -> Result<Bytes, Stop> {
+        if let Some(payload) = message.payload().filter(|_| message.format == Format::Json) {
+            let path = self.lowered.as_ref().and_then(lower::Program::path).map(Vec::from_iter);
+            if let Some(path) = path.or_else(|| usage::is_only_body(&self.ast).then(Vec::new))
+                && let Some(Some(part)) = lower::descend(Some(scanner.scan(payload)?.json), path)
+            {
+                return Ok(payload.slice_ref(part));
+            }
+        }
+        self.get(message, scanner, |value| convert::Writer(&self.usage).fresh(value))
+            .map(Bytes::from)
     }
 
     pub fn truth(&self, value: &Dynamic) -> Result<bool, Stop> {

@@ -128,7 +128,7 @@ pub(super) fn describe(error: &ParseError) -> Error {
         .help(format!("there is no `{name}.rhai` in the plugins folder, which `--plugins` names")),
         rhai::ParseErrorType::Reserved(word) => {
             Error::new(format!("`{word}` is a reserved word in Rhai"))
-                .help(format!("for a field of that name, write `body[\"{word}\"]`; for null, `()`"))
+                .help(format!("as a key, write it in quotes: \"{word}\"; for null, write `()`"))
         }
         other => Error::new(format!("invalid Rhai: {other}")),
     }

@@ -171,7 +171,7 @@ impl Template {
                 for character in value.chars() {
                     match u8::try_from(character).ok().filter(u8::is_ascii) {
                         Some(byte) => {
-                            out.extend(percent_encoding::percent_encode(&[byte], FILE_NAME))
+                            out.extend(percent_encoding::percent_encode(&[byte], FILE_NAME));
                         }
                         None => out.push(character),
                     }

@@ -84,6 +84,25 @@ fn a_missing_field_is_unit_at_any_depth() {
 }
 
 #[test]
+fn text_is_not_lost_by_trimming_it_or_made_up_by_joining() {
+    let tidy = r#"body.a = body.a.trim(); body.b = body.b.replace("-", '+'); body.c.trim()"#;
+    assert_eq!(edited(tidy, r#"{"a":" x ","b":"1-2","c":" y"}"#), r#"{"a":"x","b":"1+2","c":"y"}"#);
+    assert!(fault(r#"key = "a:" + body.id"#, "{}").error.contains("missing field"));
+    assert_eq!(edited("body.first = body.items[0] ?? 0", "{}"), r#"{"first":0}"#);
+}
+
+#[test]
+fn a_field_can_have_a_reserved_name() {
+    assert_eq!(
+        value(
+            "body.default + body.in + body?.private.null + body.new.type_of()",
+            r#"{"default":"a","in":"b","private":{"null":"c"}}"#
+        ),
+        "abc()"
+    );
+}
+
+#[test]
 fn comparing_a_number_with_anything_else_is_an_error() {
     for source in [
         "body.none > 1",
@@ -109,7 +128,7 @@ fn errors_name_their_line_in_the_script_or_the_plugin() {
         fault("score::boost(-1)", "{}"),
         Fault::new("negative", "plugins/score.rhai:3: negative")
     );
-    assert_eq!(fault("\nnope(1)", "{}").error, "p.yaml:2: Function not found: nope (i64)");
+    assert_eq!(fault("\n1.nope()", "{}").error, "p.yaml:2: Function not found: nope (i64)");
 }
 
 #[test]

@@ -134,6 +134,10 @@ impl Usage {
     }
 }
 
+pub fn is_only_body(ast: &AST) -> bool {
+    matches!(ast.statements(), [Stmt::Expr(expr)] if matches!(&**expr, Expr::Variable(variable, ..) if variable.1 == "body"))
+}
+
 fn is_overwritten(variable: &Expr, parent: &ASTNode<'_>) -> bool {
     matches!(parent, ASTNode::Stmt(Stmt::Assignment(assignment))
         if !assignment.0.is_op_assignment() && std::ptr::eq(&assignment.1.lhs, variable))

@@ -12,8 +12,8 @@ use crate::clock::Time;
 use crate::flow::{
     Batch, Demand, Hold, Next, Node, Outlet, Placed, Release, Site, Stage, StageKind,
 };
-use crate::message::Message;
 use crate::message::json::Scanner;
+use crate::message::{Envelope, Message};
 use crate::script::{self, Compiler, Escape, Script, Stop, Template};
 use crate::store::{Kind, QueueId};
 use crate::units::parse_duration;
@@ -133,15 +133,13 @@ impl Node for DelayNode {
     }
 
     fn push(&self, batch: Batch) {
-        let (now, mut scanner) = (self.outlet.context.clock.now(), Scanner::default());
-        let mut placed = Vec::with_capacity(batch.len());
-        for mut envelope in batch {
+        let now = self.outlet.context.clock.now();
+        let scheduled =
+            self.outlet.sift(batch, |message, scanner| self.stage.schedule(message, now, scanner));
+        let place = |((due, unique), mut envelope): (_, Envelope)| {
             envelope.message.meta.since = now;
-            match self.stage.schedule(&envelope.message, now, &mut scanner) {
-                Ok((due, unique)) => placed.push(Placed { unique, ..Placed::until(due, envelope) }),
-                Err(stop) => self.outlet.stop(envelope, stop),
-            }
-        }
-        self.hold.put(placed);
+            Placed { unique, ..Placed::until(due, envelope) }
+        };
+        self.hold.put(scheduled.into_iter().map(place).collect());
     }
 }

@@ -1,8 +1,17 @@
 //! The stages, a file each. To add one, write its file and name it in [`STAGES`].
 
+mod call;
+mod decode;
+mod dedupe;
 mod delay;
+mod lookup;
 mod priority;
+mod quota;
 mod script;
+mod split;
+mod tags;
+mod throttle;
+mod wait;
 
 use serde::de::DeserializeOwned;
 
@@ -13,12 +22,23 @@ use crate::yaml::{Error, Node};
 pub const STAGES: &[StageEntry] = &[
     entry::<script::FilterOptions>("filter"),
     entry::<script::ScriptStageOptions>("script"),
+    entry::<tags::TagsOptions>("tags"),
     entry::<priority::PriorityOptions>("priority"),
     entry::<delay::DelayOptions>("delay"),
+    entry::<wait::WaitOptions>("wait"),
+    entry::<dedupe::DedupeOptions>("dedupe"),
+    entry::<throttle::ThrottleOptions>("throttle"),
+    entry::<quota::QuotaOptions>("quota"),
+    StageEntry { makes_requests: true, ..entry::<lookup::LookupOptions>("lookup") },
+    StageEntry { makes_requests: true, ..entry::<call::CallOptions>("call") },
+    entry::<decode::DecodeOptions>("decode"),
+    entry::<split::SplitOptions>("split"),
 ];
 
 pub struct StageEntry {
     pub name: &'static str,
+    /// It takes a sink's delivery options, among its own or beside them.
+    pub makes_requests: bool,
     pub compile: fn(&Node, &Compiler<'_>) -> Result<StageKind, Error>,
 }
 
@@ -28,5 +48,9 @@ trait StageOptions: DeserializeOwned {
 }
 
 const fn entry<T: StageOptions>(name: &'static str) -> StageEntry {
-    StageEntry { name, compile: |node, compiler| compiler.options::<T>(node)?.compile(compiler) }
+    StageEntry {
+        name,
+        makes_requests: false,
+        compile: |node, compiler| compiler.options::<T>(node)?.compile(compiler),
+    }
 }

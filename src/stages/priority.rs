@@ -13,7 +13,6 @@ use crate::clock::Time;
 use crate::flow::{
     Batch, Demand, Hold, Next, Node, Outlet, Placed, Reach, Release, Site, Stage, StageKind,
 };
-use crate::message::json::Scanner;
 use crate::message::{Custody, Envelope};
 use crate::script::{self, Compiler, Script};
 use crate::store::{Kind, QueueId};
@@ -91,9 +90,17 @@ impl Node for PriorityNode {
     }
 
     fn push(&self, batch: Batch) {
-        let (now, mut scanner) = (self.outlet.context.clock.now(), Scanner::default());
-        let mut ranked: Vec<_> =
-            batch.into_iter().filter_map(|each| self.rank(each, now, &mut scanner)).collect();
+        let now = self.outlet.context.clock.now();
+        let prioritised = self.outlet.sift(batch, |message, scanner| match &self.stage.by {
+            Some(by) => by.get(message, scanner, script::to_number),
+            None => Ok(message.meta.priority.unwrap_or(0.0)),
+        });
+        let rank = |(priority, mut envelope): (f64, Envelope)| {
+            let (order, meta) = (self.stage.order(priority, now), &mut envelope.message.meta);
+            (meta.priority, meta.urgency, meta.since) = (Some(priority), Some(order), now);
+            Placed { envelope, order, unique: None }
+        };
+        let mut ranked: Vec<_> = prioritised.into_iter().map(rank).collect();
         ranked.sort_by_key(|placed| placed.order);
         // While nothing is held, what can start at once skips the disk. Not so a keyed message: after a
         // crash it would come back from its source behind the later ones that were stored.
@@ -112,25 +119,5 @@ impl Node for PriorityNode {
             envelope.message.meta.due = self.stage.ttl.map(|ttl| now + ttl);
         }
         self.hold.put(held);
-    }
-}
-
-impl PriorityNode {
-    fn rank(&self, mut envelope: Envelope, now: Time, scanner: &mut Scanner) -> Option<Placed> {
-        let priority = match &self.stage.by {
-            Some(by) => by.get(&envelope.message, scanner, script::to_number),
-            None => Ok(envelope.message.meta.priority.unwrap_or(0.0)),
-        };
-        match priority {
-            Ok(priority) => {
-                let (order, meta) = (self.stage.order(priority, now), &mut envelope.message.meta);
-                (meta.priority, meta.urgency, meta.since) = (Some(priority), Some(order), now);
-                Some(Placed { envelope, order, unique: None })
-            }
-            Err(stop) => {
-                self.outlet.stop(envelope, stop);
-                None
-            }
-        }
     }
 }

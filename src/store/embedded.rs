@@ -12,15 +12,17 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bytes::Bytes;
+use fjall::compaction::Leveled;
+use fjall::config::{BlockSizePolicy, FilterPolicy, PartitioningPolicy};
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
 
 use super::disk::{Pairs, Writes};
 use super::{Disk, Error};
 
 const FORMAT_VERSION: u32 = 1;
-const KEYSPACE: &str = "main";
 const WRITE_COUNT: &[u8] = b"w";
 
 pub struct Embedded {
@@ -37,7 +39,10 @@ struct Files {
 }
 
 struct Engine {
-    keyspace: Keyspace,
+    /// Mostly written and read in order, so its files seldom have to be merged.
+    entries: Keyspace,
+    /// All the rest, which is small and looked up at random.
+    keys: Keyspace,
     database: Database,
 }
 
@@ -94,7 +99,7 @@ impl Embedded {
     fn recover(&self, database: &Path) -> Result<(Engine, u64), Error> {
         let count = |bytes: &[u8]| bytes.try_into().map_or(0, u64::from_be_bytes);
         let engine = Engine::open(database).map_err(|error| self.classify(&error))?;
-        let found = engine.keyspace.get(WRITE_COUNT).map_err(|error| self.classify(&error))?;
+        let found = engine.keys.get(WRITE_COUNT).map_err(|error| self.classify(&error))?;
         let found = count(found.as_deref().unwrap_or_default());
         let promised = count(&fs::read(self.folder.join("synced")).unwrap_or_default());
         if found < promised {
@@ -157,13 +162,36 @@ impl Embedded {
 impl Engine {
     fn open(path: &Path) -> fjall::Result<Self> {
         let database = Database::builder(path)
-            .cache_size(8 << 20)
+            .cache_size(24 << 20)
             .max_journaling_size(64 << 20)
-            .max_cached_files(Some(128))
+            .max_cached_files(Some(256))
+            // With more, the first spins while another is merging.
             .worker_threads(1)
             .open()?;
-        let options = || KeyspaceCreateOptions::default().max_memtable_size(16 << 20);
-        Ok(Self { keyspace: database.keyspace(KEYSPACE, options)?, database })
+        // A whole file's filter or index can be too large for the cache, and is then read for every lookup.
+        let options = || {
+            KeyspaceCreateOptions::default()
+                .max_memtable_size(8 << 20)
+                .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+                .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+        };
+        let in_order = || {
+            options()
+                .filter_policy(FilterPolicy::disabled())
+                .data_block_size_policy(BlockSizePolicy::all(16 << 10))
+        };
+        // Each merge of random keys rewrites the level below, so more files are gathered for it.
+        let at_random =
+            || options().compaction_strategy(Arc::new(Leveled::default().with_l0_threshold(8)));
+        Ok(Self {
+            entries: database.keyspace("entries", in_order)?,
+            keys: database.keyspace("keys", at_random)?,
+            database,
+        })
+    }
+
+    fn keyspace(&self, key: &[u8]) -> &Keyspace {
+        if key.first() == Some(&super::queue::ENTRY) { &self.entries } else { &self.keys }
     }
 }
 
@@ -206,14 +234,18 @@ impl Disk for Embedded {
 
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>, Error> {
         let Some(engine) = &self.engine else { return Ok(None) };
-        Ok(engine.keyspace.get(key).map_err(|error| self.classify(&error))?.map(Bytes::from))
+        Ok(engine
+            .keyspace(key)
+            .get(key)
+            .map_err(|error| self.classify(&error))?
+            .map(Bytes::from_owner))
     }
 
     fn range(&self, keys: Range<Bytes>) -> Pairs<'_> {
-        let pairs = self.engine.as_ref().map(|engine| engine.keyspace.range(keys));
+        let pairs = self.engine.as_ref().map(|engine| engine.keyspace(&keys.start).range(keys));
         Box::new(pairs.into_iter().flatten().map(|pair| {
             let (key, value) = pair.into_inner().map_err(|error| self.classify(&error))?;
-            Ok((key.into(), value.into()))
+            Ok((Bytes::from_owner(key), Bytes::from_owner(value)))
         }))
     }
 
@@ -227,11 +259,11 @@ impl Disk for Embedded {
         let mut batch = engine.database.batch().durability(Some(durability));
         for (key, value) in writes {
             match value {
-                Some(value) => batch.insert(&engine.keyspace, key.clone(), value.clone()),
-                None => batch.remove(&engine.keyspace, key.clone()),
+                Some(value) => batch.insert(engine.keyspace(key), &key[..], &value[..]),
+                None => batch.remove(engine.keyspace(key), &key[..]),
             }
         }
-        batch.insert(&engine.keyspace, WRITE_COUNT, count.as_slice());
+        batch.insert(&engine.keys, WRITE_COUNT, count.as_slice());
         batch.commit().map_err(|error| self.classify(&error))?;
         self.engine = Some(engine);
         self.write_count += 1;

@@ -20,7 +20,7 @@ pub struct MemoryDisk {
     syncs_late: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
     content: BTreeMap<Bytes, Bytes>,
     /// How to take back each write since the last sync, oldest first.
@@ -48,6 +48,13 @@ impl MemoryDisk {
         while let Some(undo) = state.undo.pop() {
             state.apply(&undo);
         }
+    }
+
+    /// A separate disk with what this one would have after a crash.
+    pub fn snapshot(&self) -> Self {
+        let copy = Self { state: Arc::new(Mutex::new(self.state.lock().clone())), ..self.clone() };
+        copy.lose_unsynced();
+        copy
     }
 
     pub fn set_full(&self, full: bool) {

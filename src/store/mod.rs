@@ -7,6 +7,7 @@
 //! - A claimed entry is *leased*: it stays on disk, hidden from other claims, until it is removed or
 //!   released. Leases end with the process.
 
+mod census;
 mod disk;
 mod embedded;
 #[cfg(test)]
@@ -14,6 +15,7 @@ pub mod memory;
 #[cfg(test)]
 mod model_test;
 mod queue;
+mod table;
 mod tables;
 mod types;
 mod worker;
@@ -27,7 +29,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 pub use disk::Disk;
 pub use embedded::Embedded;
-use tables::Tables;
+pub use table::Table;
+pub use tables::Tables;
 pub use types::{Claim, Claimed, Entry, Error, Kind, Op, QueueId, Rank, Role, Usage};
 use worker::Request;
 
@@ -75,18 +78,41 @@ impl Store {
 
     /// `synced` runs once `ops` are durable, and is dropped if they never become so.
     pub fn commit(&self, ops: Vec<Op>, synced: impl FnOnce() + Send + 'static) {
-        self.send(Request::Commit { ops, synced: Some(Box::new(synced)) });
+        self.transact(|tables| ops.into_iter().try_for_each(|op| tables.stage(op)), |()| synced());
     }
 
     /// A commit that waits for no sync, for changes whose loss costs at most a repeat.
     pub fn tidy(&self, ops: Vec<Op>) {
-        self.send(Request::Commit { ops, synced: None });
+        self.send(Request::Commit(Box::new(|tables| {
+            ops.into_iter().try_for_each(|op| tables.stage(op)).map(|()| None)
+        })));
     }
 
     pub async fn committed(&self, ops: Vec<Op>) -> Result<(), Error> {
-        let (reply, synced) = oneshot::channel();
-        self.commit(ops, move || _ = reply.send(()));
-        synced.await.map_err(|_| self.stopped())
+        self.transaction(|tables| ops.into_iter().try_for_each(|op| tables.stage(op))).await
+    }
+
+    /// Runs `work` alone, and gives its result to `synced` once its changes are durable.
+    pub fn transact<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Tables) -> Result<T, Error> + Send + 'static,
+        synced: impl FnOnce(T) + Send + 'static,
+    ) {
+        self.send(Request::Commit(Box::new(|tables| {
+            let result = work(tables)?;
+            Ok(Some(Box::new(|| synced(result))))
+        })));
+    }
+
+    /// The same as a future. It takes its place in line when called, not when awaited.
+    pub fn transaction<T, F>(&self, work: F) -> impl Future<Output = Result<T, Error>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Tables) -> Result<T, Error> + Send + 'static,
+    {
+        let ((reply, answer), store) = (oneshot::channel(), self.clone());
+        self.transact(work, |result| _ = reply.send(result));
+        async move { answer.await.map_err(|_| store.stopped()) }
     }
 
     /// Leases the best entries that nobody has leased.

@@ -50,7 +50,11 @@ impl Model {
 
 fn random_entry(rng: &mut Rng, rank: Rank) -> Entry {
     let value = std::iter::repeat_with(|| rng.u8(..)).take(rank.sequence as usize % 40).collect();
-    Entry { rank, value, unique: (rng.u8(..4) == 0).then(|| Bytes::from(vec![7; rng.usize(..3)])) }
+    Entry {
+        rank,
+        value,
+        unique: (rng.u8(..4) == 0).then(|| Bytes::from(vec![7; 40 * rng.usize(..3)])),
+    }
 }
 
 async fn agrees_with_the_model(seed: u64, steps: usize, open: impl Fn() -> Box<dyn Disk>) {
@@ -114,7 +118,7 @@ async fn agrees_with_the_model(seed: u64, steps: usize, open: impl Fn() -> Box<d
                 let page = store.scan(queue, from, 10).await.unwrap();
                 assert!(page.into_iter().eq(model.from(from).take(10)), "{context}");
                 let all: Vec<_> = models.iter().flat_map(|model| model.from(Rank::FIRST)).collect();
-                let bytes = all.iter().map(|entry| entry.value.len() as u64).sum();
+                let bytes = all.iter().map(super::queue::size).sum();
                 store.committed(Vec::new()).await.unwrap();
                 let usage = store.summary().queues.get(&base).copied().unwrap_or_default();
                 assert_eq!(usage, Usage { len: all.len() as u64, bytes }, "{context}");

@@ -9,17 +9,20 @@ use std::collections::BTreeSet;
 use bytes::{Buf, BufMut, Bytes};
 use foldhash::HashMap;
 
+use super::census::Census;
 use super::{Claim, Claimed, Disk, Entry, Error, Rank, Usage};
 
 /// Past this many entries behind the cursor, the cursor goes back instead.
 const MAX_BEHIND: usize = if cfg!(test) { 8 } else { 16_384 };
-const ENTRY: u8 = b'e';
+pub const ENTRY: u8 = b'e';
 const UNIQUE: u8 = b'u';
 
 pub struct Queue {
     /// Prefixes this queue's keys. An emptied queue gets a new one, and so a range without tombstones.
     pub number: u64,
     pub usage: Usage,
+    pub is_edited: bool,
+    pub census: Census,
     pub leases: HashMap<Rank, Lease>,
     /// Every unleased entry is at or after the cursor, or in `behind`.
     cursor: Rank,
@@ -37,29 +40,34 @@ pub struct Lease {
 impl Lease {
     pub fn of(entry: &Entry) -> Self {
         let unique = entry.unique.as_deref().map(Bytes::copy_from_slice);
-        Self { bytes: entry.value.len() as u64, unique }
+        Self { bytes: size(entry), unique }
     }
 }
 
 impl Queue {
     pub fn new(number: u64, usage: Usage) -> Self {
         let (leases, behind) = Default::default();
-        Self { number, usage, leases, cursor: Rank::FIRST, behind, floor: Rank::FIRST }
+        Self {
+            number,
+            usage,
+            is_edited: false,
+            census: Census::new(usage.len == 0),
+            leases,
+            cursor: Rank::FIRST,
+            behind,
+            floor: Rank::FIRST,
+        }
     }
 
     pub fn unleased(&self) -> u64 {
         self.usage.len.saturating_sub(self.leases.len() as u64)
     }
 
-    pub fn add(&mut self, entry: &Entry, leased: bool) {
+    pub fn add(&mut self, entry: &Entry) {
         self.usage.len += 1;
-        self.usage.bytes += entry.value.len() as u64;
+        self.usage.bytes += size(entry);
         self.floor = self.floor.min(entry.rank);
-        if leased {
-            self.leases.insert(entry.rank, Lease::of(entry));
-        } else {
-            self.offer(entry.rank);
-        }
+        self.offer(entry.rank);
     }
 
     pub fn forget(&mut self, rank: Rank, bytes: u64) {
@@ -152,12 +160,26 @@ impl Queue {
         key.into()
     }
 
-    /// Under this key is the key of the entry that holds `unique`. Hashed, since keys are limited
-    /// to 64 KiB and users' keys are not.
+    /// Under this key is the key of the entry that holds `unique`. A long one is hashed, since keys are
+    /// limited to 64 KiB and users' keys are not; the tag keeps the two kinds apart.
     pub fn unique_key(&self, unique: &[u8]) -> Bytes {
-        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, unique);
-        [&[UNIQUE][..], &self.number.to_be_bytes(), digest.as_ref()].concat().into()
+        let digest = (unique.len() > 64)
+            .then(|| aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, unique));
+        let tag = u8::from(digest.is_some());
+        [
+            &[UNIQUE][..],
+            &self.number.to_be_bytes(),
+            &[tag],
+            digest.as_ref().map_or(unique, AsRef::as_ref),
+        ]
+        .concat()
+        .into()
     }
+}
+
+/// What an entry counts for against the store's limit.
+pub fn size(entry: &Entry) -> u64 {
+    (entry.value.len() + entry.unique.as_ref().map_or(0, Bytes::len)) as u64
 }
 
 pub fn rank_of(key: &[u8]) -> Result<Rank, Error> {

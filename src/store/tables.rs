@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `q` number | the queue's id and usage |
 //! | `e` number rank | an entry |
-//! | `u` number hash | the key of the entry with that unique key |
+//! | `u` number key | the key of the entry with that unique key |
 //! | `k` key | a plain value |
 //! | `s` | the next sequence number |
 
@@ -17,6 +17,7 @@ use bytes::{Buf, Bytes};
 
 use super::disk::Writes;
 use super::queue::{self, Queue};
+use super::table::{Staged, Table};
 use super::{Claim, Claimed, Disk, Entry, Error, Op, QueueId, Rank, Usage};
 
 const QUEUE: &[u8] = b"q";
@@ -28,13 +29,9 @@ pub struct Tables {
     queues: BTreeMap<QueueId, Queue>,
     /// Usage by owner and kind, lanes added up.
     totals: BTreeMap<QueueId, Usage>,
+    /// The queues changed since the last tally, with their usage then.
+    edited: Vec<(QueueId, Usage)>,
     sequence: Arc<AtomicU64>,
-}
-
-/// The disk, and what is about to be written to it.
-struct Staged {
-    disk: Box<dyn Disk>,
-    writes: Writes,
 }
 
 impl Tables {
@@ -53,7 +50,13 @@ impl Tables {
             total.bytes += usage.bytes;
             queues.insert(id, Queue::new(number, usage));
         }
-        Ok(Self { staged: Staged { disk, writes: Writes::new() }, queues, totals, sequence })
+        Ok(Self {
+            staged: Staged { disk, writes: Writes::new() },
+            queues,
+            totals,
+            edited: Vec::new(),
+            sequence,
+        })
     }
 
     pub fn disk(&mut self) -> &mut dyn Disk {
@@ -67,18 +70,17 @@ impl Tables {
     /// Reads do not see a staged operation until it is flushed.
     pub fn stage(&mut self, op: Op) -> Result<(), Error> {
         match op {
-            Op::Put(id, entries) => self.change(id, |staged, queue| {
-                entries.iter().try_for_each(|entry| staged.put(queue, entry, false))
-            }),
-            Op::PutLeased(id, entries) => self.change(id, |staged, queue| {
-                entries.iter().try_for_each(|entry| staged.put(queue, entry, true))
-            }),
-            Op::Remove(id, ranks) => self.change(id, |staged, queue| {
-                ranks.into_iter().for_each(|rank| staged.remove_leased(queue, rank));
+            Op::Put(id, entries) => self
+                .edit(&id, |table| entries.iter().try_for_each(|entry| table.put(entry).map(drop))),
+            Op::PutLeased(id, entries) => {
+                self.edit(&id, |table| entries.iter().try_for_each(|entry| table.put_leased(entry)))
+            }
+            Op::Remove(id, ranks) => self.edit(&id, |table| {
+                ranks.into_iter().for_each(|rank| table.remove_leased(rank));
                 Ok(())
             }),
-            Op::Release(id, ranks) => self.change(id, |_, queue| {
-                ranks.into_iter().for_each(|rank| queue.release(rank));
+            Op::Release(id, ranks) => self.edit(&id, |table| {
+                ranks.into_iter().for_each(|rank| table.queue.release(rank));
                 Ok(())
             }),
             Op::Set(key, value) => {
@@ -92,31 +94,49 @@ impl Tables {
         }
     }
 
-    fn change(
+    /// Reads and changes one queue. What it reads includes all that is staged.
+    pub fn edit<T>(
         &mut self,
-        id: QueueId,
-        change: impl FnOnce(&mut Staged, &mut Queue) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let queue = self.queues.entry(id.clone()).or_insert_with(|| {
-            Queue::new(self.sequence.fetch_add(1, Ordering::Relaxed), Usage::default())
-        });
-        let before = queue.usage;
-        change(&mut self.staged, queue)?;
-        let (number, after) = (queue.number, queue.usage);
-        if after != before {
-            let record = (after.len > 0).then(|| postcard::to_allocvec(&(number, &id, after)));
-            let record = record.transpose().map_err(|error| Error::Damaged(error.to_string()))?;
-            let key = [QUEUE, &number.to_be_bytes()].concat();
-            self.staged.writes.insert(key.into(), record.map(Bytes::from));
-            let total = self.totals.entry(id.lane(0)).or_default();
-            total.len = total.len + after.len - before.len;
-            total.bytes = total.bytes + after.bytes - before.bytes;
-            if total.len == 0 {
-                self.totals.remove(&id.lane(0));
+        id: &QueueId,
+        edit: impl FnOnce(&mut Table<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let queue = match self.queues.get_mut(id) {
+            Some(queue) => queue,
+            None => {
+                let number = self.sequence.fetch_add(1, Ordering::Relaxed);
+                self.queues.entry(id.clone()).or_insert(Queue::new(number, Usage::default()))
             }
+        };
+        if !std::mem::replace(&mut queue.is_edited, true) {
+            self.edited.push((id.clone(), queue.usage));
         }
-        if after.len == 0 {
-            self.queues.remove(&id);
+        edit(&mut Table { staged: &mut self.staged, queue, sequence: &self.sequence })
+    }
+
+    /// Brings the list of queues up to date with the edits. Must come before a flush or a read.
+    pub fn tally(&mut self) -> Result<(), Error> {
+        for (id, before) in self.edited.drain(..) {
+            let Some(queue) = self.queues.get_mut(&id) else { continue };
+            queue.is_edited = false;
+            let (number, after) = (queue.number, queue.usage);
+            if after != before {
+                let record = (after.len > 0).then(|| postcard::to_allocvec(&(number, &id, after)));
+                let record =
+                    record.transpose().map_err(|error| Error::Damaged(error.to_string()))?;
+                self.staged.writes.insert(
+                    [QUEUE, &number.to_be_bytes()].concat().into(),
+                    record.map(Bytes::from),
+                );
+                let total = self.totals.entry(id.lane(0)).or_default();
+                total.len = total.len + after.len - before.len;
+                total.bytes = total.bytes + after.bytes - before.bytes;
+                if total.len == 0 {
+                    self.totals.remove(&id.lane(0));
+                }
+            }
+            if after.len == 0 {
+                self.queues.remove(&id);
+            }
         }
         Ok(())
     }
@@ -169,40 +189,6 @@ impl Tables {
         let prefix = [VALUE, prefix].concat();
         let pairs = self.staged.disk.range(starting_with(&prefix));
         pairs.map(|pair| pair.map(|(key, value)| (key.slice(prefix.len()..), value))).collect()
-    }
-}
-
-impl Staged {
-    fn get(&self, key: &Bytes) -> Result<Option<Bytes>, Error> {
-        self.writes.get(key).map_or_else(|| self.disk.get(key), |staged| Ok(staged.clone()))
-    }
-
-    fn put(&mut self, queue: &mut Queue, entry: &Entry, leased: bool) -> Result<(), Error> {
-        self.remove_leased(queue, entry.rank);
-        let key = queue.key(entry.rank);
-        if let Some(unique) = &entry.unique {
-            let index = queue.unique_key(unique);
-            if let Some(replaced) = self.get(&index)?
-                && let Some(value) = self.get(&replaced)?
-            {
-                let old = queue::decode(queue::rank_of(&replaced)?, value)?;
-                queue.forget(old.rank, old.value.len() as u64);
-                self.writes.insert(replaced, None);
-            }
-            self.writes.insert(index, Some(key.clone()));
-        }
-        self.writes.insert(key, Some(queue::encode(entry)));
-        queue.add(entry, leased);
-        Ok(())
-    }
-
-    fn remove_leased(&mut self, queue: &mut Queue, rank: Rank) {
-        let Some(lease) = queue.leases.remove(&rank) else { return };
-        queue.forget(rank, lease.bytes);
-        self.writes.insert(queue.key(rank), None);
-        if let Some(unique) = lease.unique {
-            self.writes.insert(queue.unique_key(&unique), None);
-        }
     }
 }
 

@@ -16,6 +16,10 @@ pub struct QueueId {
 }
 
 impl QueueId {
+    pub fn state(owner: &str) -> Self {
+        Self::new(Kind::State, owner)
+    }
+
     pub fn new(kind: Kind, owner: &str) -> Self {
         Self { owner: owner.into(), kind, lane: 0 }
     }
@@ -37,6 +41,24 @@ pub enum Kind {
     /// Set aside by a sink, a lane for each key.
     Parked,
     Dead,
+    Wait,
+    /// Signals that no waiter has claimed yet.
+    Unclaimed,
+    /// A lane for each key.
+    Throttled,
+    /// Payloads and uploads that are being cut into records.
+    Unpacking,
+    /// Not messages: the chunks of uploads, a lane each.
+    Upload,
+    /// Not messages: values found by their unique key, and ranked by when they expire.
+    State,
+}
+
+impl Kind {
+    /// Whether it holds messages that are still on their way.
+    pub fn is_held(self) -> bool {
+        !matches!(self, Self::Dead | Self::Upload | Self::State)
+    }
 }
 
 /// What a name stands for in its pipeline. A source, a stage and a sink may share a name.

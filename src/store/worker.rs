@@ -4,16 +4,18 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
 
-use super::{Error, Op, Summary, Tables};
+use super::{Error, Summary, Tables};
 
 const MAX_GROUP: usize = 1024;
 const WRITE_RETRY: Duration = Duration::from_secs(1);
 
-type Synced = Box<dyn FnOnce() + Send>;
+pub type Synced = Box<dyn FnOnce() + Send>;
+/// Reads and stages changes, and says what to do once they are durable.
+type Transaction = Box<dyn FnOnce(&mut Tables) -> Result<Option<Synced>, Error> + Send>;
 type Read = Box<dyn FnOnce(&mut Tables) -> Result<(), Error> + Send>;
 
 pub enum Request {
-    Commit { ops: Vec<Op>, synced: Option<Synced> },
+    Commit(Transaction),
     Read(Read),
     Close,
 }
@@ -35,7 +37,7 @@ async fn serve(
     requests: &mut mpsc::UnboundedReceiver<Request>,
     summary: &watch::Sender<Summary>,
 ) -> Result<(), Error> {
-    let mut worker = Box::new(Worker { tables, group: Group::default() });
+    let mut worker = Box::new(Worker { tables, group: Group::default(), has_unsynced: false });
     let mut received = Vec::new();
     while !worker.group.closing && requests.recv_many(&mut received, MAX_GROUP).await > 0 {
         worker.group.extend(received.drain(..));
@@ -94,11 +96,12 @@ async fn offload<T: Send + 'static>(
 struct Worker {
     tables: Tables,
     group: Group,
+    has_unsynced: bool,
 }
 
 #[derive(Default)]
 struct Group {
-    ops: Vec<Op>,
+    transactions: Vec<Transaction>,
     synced: Vec<Synced>,
     reads: Vec<Read>,
     closing: bool,
@@ -108,10 +111,7 @@ impl Group {
     fn extend(&mut self, requests: impl Iterator<Item = Request>) {
         for request in requests {
             match request {
-                Request::Commit { ops, synced } => {
-                    self.ops.extend(ops);
-                    self.synced.extend(synced);
-                }
+                Request::Commit(transaction) => self.transactions.push(transaction),
                 Request::Read(read) => self.reads.push(read),
                 Request::Close => self.closing = true,
             }
@@ -122,14 +122,20 @@ impl Group {
 impl Worker {
     /// `Ok(Some(_))` is a failed write, which a full disk causes and another call may get past.
     fn serve_group(&mut self) -> Result<Option<String>, Error> {
-        let Self { tables, group } = self;
-        group.ops.drain(..).try_for_each(|op| tables.stage(op))?;
+        let Self { tables, group, has_unsynced } = self;
+        for transaction in group.transactions.drain(..) {
+            group.synced.extend(transaction(tables)?);
+        }
+        tables.tally()?;
+        // A transaction that only read has nothing to sync, unless what it read is itself unsynced.
         let sync = !group.synced.is_empty();
-        if sync || tables.has_staged() {
+        if tables.has_staged() || (sync && *has_unsynced) {
+            *has_unsynced = true;
             tables.disk().create()?;
             if let Err(error) = tables.flush(sync) {
                 return Ok(Some(error.to_string()));
             }
+            *has_unsynced = !sync;
         }
         group.reads.drain(..).try_for_each(|read| read(tables))?;
         Ok(None)

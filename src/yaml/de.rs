@@ -106,8 +106,8 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
                 let decimal = text.split_once('.').filter(|(whole, fraction)| {
                     (*whole == "-0" || exact_number::<i64>(whole).is_some()) && !fraction.is_empty()
                 });
-                if let Ok(boolean) = text.parse() {
-                    visitor.visit_bool(boolean)
+                if matches!(&*text, "true" | "True" | "TRUE" | "false" | "False" | "FALSE") {
+                    visitor.visit_bool(text.starts_with(['t', 'T']))
                 } else if let Some(whole) = exact_number(&text) {
                     visitor.visit_i64(whole)
                 } else if let Some(float) = decimal.and_then(|_| text.parse().ok()) {
@@ -121,6 +121,10 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
 
     fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         visitor.visit_str(&self.text("text")?)
+    }
+
+    fn deserialize_char<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        visitor.visit_char(self.parse("one character")?)
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
@@ -162,7 +166,8 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
         visitor: V,
     ) -> Result<V::Value, Error> {
         if name == "$shorthand" {
-            let variant = if matches!(self.node.value, Value::Map(_)) { "Long" } else { "Short" };
+            let variant =
+                if matches!(self.node.value, Value::Scalar { .. }) { "Short" } else { "Long" };
             let tagged =
                 MapAccessDeserializer::new(MapDeserializer::new([(variant, self)].into_iter()));
             return tagged.deserialize_enum(name, variants, visitor);
@@ -185,7 +190,7 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
     }
 
     serde::forward_to_deserialize_any! {
-        char bytes byte_buf unit unit_struct tuple tuple_struct identifier
+        bytes byte_buf unit unit_struct tuple tuple_struct identifier
     }
 }
 
@@ -262,7 +267,7 @@ mod tests {
 
     #[test]
     fn free_values_keep_what_was_written() {
-        let value: serde_json::Value = read("[007, 12, 1.5, no, true, '3', +49, ~]").unwrap();
+        let value: serde_json::Value = read("[007, 12, 1.5, no, TRUE, '3', +49, ~]").unwrap();
         assert_eq!(value, json!(["007", 12, 1.5, "no", true, "3", "+49", null]));
     }
 }

@@ -44,7 +44,7 @@ pub struct Text {
     pub span: Span,
 }
 
-/// An option that is either one value or a mapping. Unlike an untagged enum, it keeps its place.
+/// An option that is either one value, or a list or mapping. Unlike an untagged enum, it keeps its place.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename = "$shorthand")]
 pub enum Shorthand<Short, Long> {

@@ -34,6 +34,10 @@ pub fn parse(source: &str) -> Result<Node, Error> {
     Ok(root.unwrap_or(Node { span: Span::default(), value: null }))
 }
 
+fn too_deep(span: Span) -> Error {
+    Error::at(span, format!("nested more than {MAX_DEPTH} levels deep"))
+}
+
 struct Builder<'a> {
     source: &'a str,
     events: Parser<'a, StrInput<'a>>,
@@ -68,6 +72,9 @@ impl<'a> Builder<'a> {
     }
 
     fn syntax_error(&self, offset: usize, cause: &str) -> Error {
+        if cause.contains("recursion limit") {
+            return too_deep(Span::point(offset));
+        }
         let error = Error::at(Span::point(offset), format!("invalid YAML: {cause}"));
         let before = self.source.get(..offset).unwrap_or_default();
         let within_a_value = before.rsplit('\n').next().is_some_and(|line| line.contains(": "));
@@ -119,7 +126,7 @@ impl<'a> Builder<'a> {
         self.size += bytes;
         self.deepest = self.deepest.max(depth);
         if depth > MAX_DEPTH {
-            Err(Error::at(span, format!("nested more than {MAX_DEPTH} levels deep")))
+            Err(too_deep(span))
         } else if self.size > MAX_EXPANDED_BYTES {
             Err(Error::at(span, "larger than 32 MiB once parsed and its aliases expanded"))
         } else {

@@ -72,7 +72,7 @@ impl Scan {
             }
             Ok(None) => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                self.idle.extend((!file.gone).then_some(file))
+                self.idle.extend((!file.gone).then_some(file));
             }
             Err(error) => return Err(format!("{}: {error}", file.path.display())),
         }
@@ -121,7 +121,7 @@ impl Scan {
 
     fn open_file(&mut self, path: &Path) -> io::Result<OpenFile> {
         let file = Arc::new(File::open(path)?);
-        let (metadata, reading) = (file.metadata()?, self.setup.reading);
+        let (metadata, reading) = (file.metadata()?, &self.setup.reading);
         let records = match self.options.follow {
             true => reading.records(Endless(Arc::clone(&file))),
             false => reading.records(Arc::clone(&file)),

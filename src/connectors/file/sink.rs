@@ -51,7 +51,7 @@ struct Share {
 #[async_trait]
 impl Sink for FileSink {
     fn defaults(&self) -> SinkDefaults {
-        SinkDefaults { sequential: true, ..SinkDefaults::batches_of(8192) }
+        SinkDefaults { sequential: true, ..SinkDefaults::batches_of(4096) }
     }
 
     fn endpoint(&self) -> Option<String> {

@@ -28,7 +28,12 @@ pub struct FileSourceOptions {
 }
 
 impl SourceOptions for FileSourceOptions {
-    fn compile(self, _: &Compiler<'_>, _: &Reading) -> Result<Input, Error> {
+    fn compile(self, _: &Compiler<'_>, reading: &Reading) -> Result<Input, Error> {
+        if self.follow && reading.format.is_table() {
+            return Err(Error::new(
+                "`follow` is for files that grow a line at a time: `json` or `text`",
+            ));
+        }
         glob::Pattern::new(&self.path)
             .map_err(|error| Error::new(format!("`path` is not a glob: {}", error.msg)))?;
         Ok(Input::Source(Arc::new(self)))

@@ -150,14 +150,7 @@ impl Response {
 impl Reply {
     /// The body as it is if it is JSON; otherwise as a string, or null if there is none.
     pub fn body_json(&self) -> Vec<u8> {
-        json::compact(&self.body).unwrap_or_else(|_| {
-            let mut out = Vec::new();
-            json::write(
-                &(!self.body.is_empty()).then(|| String::from_utf8_lossy(&self.body)),
-                &mut out,
-            );
-            out
-        })
+        if self.body.is_empty() { b"null".into() } else { json::value_or_string(&self.body, true) }
     }
 
     pub fn to_json(&self) -> Vec<u8> {

@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use axum::extract::{Request, State};
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
 use axum::response::Response;
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::jobs;
 use super::receive::Door;
 use super::server::{self, Refusal};
 use crate::flow::Context;
@@ -61,7 +62,19 @@ pub fn normalize(path: &str) -> String {
 }
 
 async fn dispatch(State(doors): State<Doors>, request: Request) -> Result<Response, Refusal> {
-    let door = doors.lock().get(&normalize(request.uri().path())).and_then(Weak::upgrade);
+    let path = normalize(request.uri().path());
+    let door = doors.lock().get(&path).and_then(Weak::upgrade);
+    if let Some(job) =
+        path.strip_prefix("/jobs/").filter(|_| door.is_none() && request.method() == Method::GET)
+    {
+        let keepers: Vec<_> = doors
+            .lock()
+            .values()
+            .filter_map(|door| door.upgrade()?.keeper.load_full())
+            .filter(|keeper| keeper.plan.takes_jobs)
+            .collect();
+        return jobs::answer(&keepers, job, &request.into_parts().0).await;
+    }
     door.ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "no source has this path"))?
         .receive(request)
         .await

@@ -1,6 +1,8 @@
 //! `http`.
 
+mod body;
 mod client;
+mod jobs;
 mod listener;
 mod receive;
 mod request;
@@ -10,8 +12,8 @@ mod source;
 
 pub use client::{Client, DEFAULT_TIMEOUT};
 pub use listener::Listeners;
-pub use request::{encode_body, parse_method, parse_url};
-pub use sink::HttpSinkOptions;
+pub use request::{Requester, encode_body, parse_method, parse_url};
+pub use sink::HttpOptions;
 pub use source::HttpSourceOptions;
 
 fn endpoint(port: u16, path: &str) -> String {

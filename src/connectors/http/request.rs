@@ -9,7 +9,7 @@ use reqwest::{Method, Request, Url};
 use rhai::Dynamic;
 use serde::Deserialize;
 
-use super::HttpSinkOptions;
+use super::HttpOptions;
 use super::client::{Client, DEFAULT_TIMEOUT, Response};
 use crate::connectors::tls::Tls;
 use crate::flow::{Route, Verdict};
@@ -69,7 +69,7 @@ pub fn encode_body(value: &Dynamic) -> Result<(Bytes, HeaderValue), String> {
 
 impl Requester {
     pub fn compile(
-        options: HttpSinkOptions,
+        options: HttpOptions,
         default_method: &str,
         compiler: &Compiler<'_>,
     ) -> Result<Self, Error> {
@@ -229,7 +229,20 @@ impl Requester {
         self.judge(response).await
     }
 
-    pub async fn judge(&self, response: Response) -> Result<Response, Verdict> {
+    /// The same, but a 404 is an answer unless `status` says otherwise.
+    pub async fn send_allowing_absence(
+        &self,
+        request: Request,
+    ) -> Result<Option<Response>, Verdict> {
+        let response = self.client.send(request).await?;
+        if response.status() == 404 && !self.status.contains_key("404") {
+            response.excerpt().await;
+            return Ok(None);
+        }
+        self.judge(response).await.map(Some)
+    }
+
+    async fn judge(&self, response: Response) -> Result<Response, Verdict> {
         let status = response.status();
         let class = || self.status.get(&format!("{}xx", status.as_u16() / 100));
         let overridden = (!self.status.is_empty())

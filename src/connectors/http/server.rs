@@ -101,7 +101,8 @@ async fn turn_away(mut stream: TcpStream) {
 }
 
 /// An error reply, as `{"error": ...}`.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{1}")]
 pub struct Refusal(pub StatusCode, pub String);
 
 impl Refusal {

@@ -18,7 +18,7 @@ use crate::yaml::{Error, Text};
 /// Sends one request per message or, with `batch`, a JSON array. Redirects are never followed.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct HttpSinkOptions {
+pub struct HttpOptions {
     /// Template. Values are percent-encoded, unless one is the whole URL.
     pub(super) url: Text,
     /// Template. Default: `POST`.
@@ -37,7 +37,7 @@ pub struct HttpSinkOptions {
     pub(super) tls: Option<TlsOptions>,
 }
 
-impl SinkOptions for HttpSinkOptions {
+impl SinkOptions for HttpOptions {
     fn compile(self, compiler: &Compiler<'_>, usage: SinkUse) -> Result<Output, Error> {
         let requester = Requester::compile(self, "POST", compiler)?;
         Ok(Output::Sink(Arc::new(HttpSink { requester, batched: usage.batched })))

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use tokio::sync::oneshot;
 
 use super::listener::{self, Listener};
-use super::receive::{Caller, Door};
+use super::receive::{Caller, Door, Keeper};
 use super::server::Address;
 use crate::connectors::{Input, SourceOptions, SourcePlan, SourceSetup};
 use crate::flow::{Arrival, Limit, Source, SourceError};
@@ -17,6 +17,7 @@ use crate::formats::Reading;
 use crate::message::{Settled, Ticket};
 use crate::script::{Compiler, Script, ScriptOptions};
 use crate::secret::Secret;
+use crate::units::{MIB, Size};
 use crate::yaml::Error;
 
 /// Takes each request as a message, and answers 200 once the store has it. Sources can share a port.
@@ -35,6 +36,13 @@ pub struct HttpSourceOptions {
     /// Lets anyone on the network send. Default: `false`.
     #[serde(default)]
     public: bool,
+    /// Takes each request's body, or its multipart file, as a job: it answers 202 once that is stored,
+    /// makes a message of each record, and reports on them at `/jobs/ID`. Default: `false`.
+    #[serde(default)]
+    jobs: bool,
+    /// The largest upload for a job. With `verify`, which reads it whole, `max_size` applies too.
+    /// Default: 1GiB.
+    max_upload: Option<Size>,
 }
 
 pub struct HttpPlan {
@@ -42,6 +50,8 @@ pub struct HttpPlan {
     path: String,
     pub(super) token: Option<Secret>,
     pub(super) verify: Option<Script>,
+    pub(super) takes_jobs: bool,
+    pub(super) max_upload: usize,
 }
 
 impl SourceOptions for HttpSourceOptions {
@@ -55,6 +65,8 @@ impl SourceOptions for HttpSourceOptions {
             listen: self.listen,
             path: listener::normalize(&self.path),
             token: self.token,
+            takes_jobs: self.jobs,
+            max_upload: self.max_upload.map_or(1024 * MIB, |size| size.0),
             verify: self.verify.map(|verify| compiler.script(verify, None)).transpose()?,
         })))
     }
@@ -65,7 +77,7 @@ impl SourcePlan for HttpPlan {
         let listener = setup.listeners.listen(self.listen.0, &setup.context)?;
         let door = listener.door(&self.path);
         Ok(Box::new(HttpSource {
-            keeper: Arc::new((self, setup)),
+            keeper: Arc::new(Keeper { plan: self, setup }),
             listener,
             door,
             unanswered: HashMap::new(),
@@ -81,13 +93,17 @@ impl SourcePlan for HttpPlan {
         true
     }
 
+    fn takes_jobs(&self) -> bool {
+        self.takes_jobs
+    }
+
     fn needs_inbox(&self) -> bool {
         true
     }
 }
 
 struct HttpSource {
-    keeper: Arc<(Arc<HttpPlan>, SourceSetup)>,
+    keeper: Arc<Keeper>,
     listener: Arc<Listener>,
     door: Arc<Door>,
     unanswered: HashMap<u64, oneshot::Sender<()>>,
@@ -98,7 +114,7 @@ struct HttpSource {
 impl Source for HttpSource {
     fn start(&mut self) {
         self.door.keeper.store(Some(Arc::clone(&self.keeper)));
-        let (plan, setup) = &*self.keeper;
+        let Keeper { plan, setup } = &*self.keeper;
         tracing::info!(source = %setup.station.path, url = format!("http://{}{}", self.listener.address, plan.path), "listening");
     }
 

@@ -32,6 +32,7 @@ const PAUSE_AFTER: Duration = Duration::from_millis(500);
 /// A partition that is taken away waits this long for its deliveries, then as long again once the
 /// sinks have been asked to park them. Whatever is not safe by then is repeated by its next owner.
 const REVOKE_GRACE: Duration = Duration::from_secs(2);
+const PIN_TIMEOUT: Duration = Duration::from_secs(10);
 const HEALTH_CHECK: Duration = Duration::from_secs(2);
 
 type Consumer = BaseConsumer<Member>;
@@ -202,7 +203,12 @@ impl ConsumerContext for Member {
         let source = &*self.shared.setup.station.path;
         match rebalance {
             Rebalance::Assign(assigned) => {
-                tracing::info!(source, partitions = assigned.count(), "rebalance: assigned")
+                tracing::info!(source, partitions = assigned.count(), "rebalance: assigned");
+                if self.shared.plan.start == Start::Latest
+                    && let Err(error) = pin_start(consumer, assigned)
+                {
+                    tracing::warn!(source, %error, "cannot commit the offsets to start at");
+                }
             }
             Rebalance::Revoke(revoked) => {
                 if !self.shared.state.lock().closing {
@@ -215,6 +221,21 @@ impl ConsumerContext for Member {
             Rebalance::Error(error) => self.shared.report(Some(error.to_string())),
         }
     }
+}
+
+/// Without a first commit, a partition's next owner would begin at the latest offset again, and skip
+/// what had come in between.
+fn pin_start(consumer: &Consumer, assigned: &TopicPartitionList) -> KafkaResult<()> {
+    if assigned.count() == 0 {
+        return Ok(());
+    }
+    let committed = consumer.committed_offsets(assigned.clone(), PIN_TIMEOUT)?;
+    let mut starts = TopicPartitionList::new();
+    for new in committed.elements().iter().filter(|each| each.offset() == Offset::Invalid) {
+        let (_, end) = consumer.fetch_watermarks(new.topic(), new.partition(), PIN_TIMEOUT)?;
+        starts.add_partition_offset(new.topic(), new.partition(), Offset::Offset(end))?;
+    }
+    if starts.count() == 0 { Ok(()) } else { consumer.commit(&starts, CommitMode::Sync) }
 }
 
 pub fn spawn(shared: Arc<Shared>) -> oneshot::Receiver<()> {
@@ -338,7 +359,6 @@ impl<'a> Poller<'a> {
             .iter()
             .position(|known| known.number == number && known.topic == topic);
         let index = known.unwrap_or_else(|| {
-            parking_lot::MutexGuard::unlocked(&mut state, || self.pin_start(record));
             state.streams += 1;
             let origin = self.shared.setup.origin(format!("{topic}:{number}:")).counting("offset");
             let origin = origin
@@ -371,20 +391,6 @@ impl<'a> Poller<'a> {
         state.buffered_bytes += arrival.message.weight();
         state.buffer.push_back(arrival);
         state.buffered_bytes >= MAX_BUFFERED
-    }
-
-    /// Without a first commit, a restart would begin at the latest offset again and skip this record.
-    fn pin_start(&self, first: &BorrowedMessage<'_>) {
-        if self.shared.plan.start == Start::Latest {
-            let mut start = TopicPartitionList::new();
-            _ = start.add_partition_offset(
-                first.topic(),
-                first.partition(),
-                Offset::Offset(first.offset()),
-            );
-            _ = self.consumer.store_offsets(&start);
-            _ = self.consumer.commit(&start, CommitMode::Sync);
-        }
     }
 
     fn check_health(&mut self) {
@@ -425,7 +431,8 @@ fn complete(mut arrival: Arrival, record: &BorrowedMessage<'_>) -> Arrival {
                 .headers
                 .push(header.key, header.value.map_or(HeaderValue::Absent, Into::into)),
             _ => {
-                arrival.fault = Some(Fault::new("malformed", "a header's name is not UTF-8").into())
+                arrival.fault =
+                    Some(Fault::new("malformed", "a header's name is not UTF-8").into());
             }
         }
     }

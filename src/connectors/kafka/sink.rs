@@ -208,11 +208,15 @@ impl KafkaSink {
             }
             // The broker refuses a whole record batch for one bad record, so those get another go, apart.
             if suspects.len() > 1 {
+                suspects.iter().for_each(|&index| verdicts[index] = Verdict::Unsent);
                 for half in suspects.chunks(suspects.len().div_ceil(2)) {
                     let again = self
                         .produce(producer, half.iter().map(|&index| batch[index]).collect())
                         .await;
                     half.iter().zip(again).for_each(|(&index, verdict)| verdicts[index] = verdict);
+                    if !half.iter().all(|&index| verdicts[index].is_final()) {
+                        break;
+                    }
                 }
             }
             verdicts

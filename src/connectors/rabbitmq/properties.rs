@@ -91,6 +91,10 @@ pub fn from_headers(headers: &Headers, username: &str) -> Result<BasicProperties
             value.filter(|_| name == TIMESTAMP).and_then(|value| value.parse().ok())
         {
             properties = properties.with_timestamp(seconds);
+        } else if matches!(name, "CC" | "BCC") {
+            return Err(format!(
+                "RabbitMQ refuses text in the header `{name}`, which it routes by"
+            ));
         } else {
             table.insert(short(name)?, AMQPValue::LongString(text.to_vec().into()));
         }

@@ -112,7 +112,7 @@ impl Publisher {
                 rest.iter().take_while(|each| size(each) <= self.proven_size.load(Relaxed)).count();
             let run;
             (run, rest) = rest.split_at(proven.max(1));
-            verdicts.extend(link.publish(run).await);
+            verdicts.extend(link.publish_apart_if_refused(run).await);
             if proven == 0
                 && matches!(verdicts.last(), Some(Verdict::Delivered | Verdict::Failed { .. }))
             {
@@ -135,6 +135,23 @@ impl Link {
             Some(channel) => Ok(channel),
             None => open.await.map_err(|error| describe(&error)),
         }
+    }
+
+    /// The broker closes the channel without saying for which message, so those in doubt go again alone.
+    async fn publish_apart_if_refused(
+        &self,
+        run: &[Result<Publication<'_>, Verdict>],
+    ) -> Vec<Verdict> {
+        let mut verdicts = self.publish(run).await;
+        for (alone, verdict) in run.chunks(1).zip(&mut verdicts) {
+            if *verdict == Verdict::Unsent {
+                *verdict = self.publish(alone).await.pop().unwrap_or(Verdict::Unsent);
+            }
+            if matches!(verdict, Verdict::Unavailable { .. }) {
+                break;
+            }
+        }
+        verdicts
     }
 
     async fn publish(&self, run: &[Result<Publication<'_>, Verdict>]) -> Vec<Verdict> {
@@ -228,7 +245,8 @@ fn classify(error: &lapin::Error, published_together: usize) -> Verdict {
         return Verdict::unavailable(error);
     };
     match refusal.kind() {
-        AMQPErrorKind::Soft(AMQPSoftError::PRECONDITIONFAILED) if published_together == 1 => {
+        AMQPErrorKind::Soft(_) if published_together > 1 => Verdict::Unsent,
+        AMQPErrorKind::Soft(AMQPSoftError::PRECONDITIONFAILED) => {
             Verdict::rejected(describe(error))
         }
         AMQPErrorKind::Soft(_) => Verdict::failed(describe(error)),

@@ -83,9 +83,12 @@ struct RabbitSource {
     session: Option<Session>,
     consumer: Option<Consumer>,
     /// Kept here so that a cancelled `next` does not abandon a subscription halfway.
-    starting: Option<BoxFuture<'static, Result<(Option<Session>, Consumer), String>>>,
+    starting: Option<BoxFuture<'static, Result<Subscription, String>>>,
     sessions: i64,
 }
+
+/// The session is there if it had to be opened.
+type Subscription = (Option<Session>, Consumer);
 
 struct Session {
     connection: Connection,

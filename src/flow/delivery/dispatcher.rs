@@ -212,7 +212,7 @@ impl Dispatcher {
     fn retarget(&mut self, target: Target) {
         let was_retired = std::mem::take(&mut self.retired);
         if target.fingerprint == self.target.fingerprint {
-            self.target.outlet = target.outlet;
+            (self.target.outlet, self.target.onward) = (target.outlet, target.onward);
             if !was_retired {
                 return;
             }
@@ -344,6 +344,13 @@ impl Dispatcher {
     fn load_lanes(&mut self) {
         let policy = Arc::clone(&self.target.policy);
         self.parking.wake_due(self.now);
+        if self.parking.has_too_many_abroad() {
+            return self.wake_at(self.now + HOUSEKEEPING / 10);
+        }
+        let waiting = &self.waiting;
+        self.parking.forget_finished(|lane| {
+            waiting.head(lane).is_some_and(|item| !item.slip.is_upstream())
+        });
         while let Some(lane) =
             self.parking.next_to_load(MIN_ACTIVE_LANES.max(2 * policy.concurrency))
         {

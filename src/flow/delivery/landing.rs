@@ -9,7 +9,7 @@ use super::breaker::Trouble;
 use super::dispatcher::{Dispatcher, Flight};
 use super::waiting::{Backing, Item, LaneId};
 use crate::clock::Time;
-use crate::flow::Verdict;
+use crate::flow::{Batch, Verdict};
 use crate::message::Envelope;
 use crate::script::Fault;
 
@@ -30,9 +30,13 @@ impl Dispatcher {
         // One draw for the flight, so that what failed together is retried together.
         let jitter = fastrand::f64();
         let (mut returning, mut retries) = (Vec::new(), BTreeMap::<LaneId, Vec<Item>>::new());
+        let mut answered = Batch::new();
         let messages = Arc::unwrap_or_clone(flight.messages);
         for ((message, slip), verdict) in messages.into_iter().zip(flight.slips).zip(verdicts) {
-            let Some(item) = self.judge(Item { message, slip }, verdict, jitter) else { continue };
+            let Some(item) = self.judge(Item { message, slip }, verdict, jitter, &mut answered)
+            else {
+                continue;
+            };
             match (item.slip.lane, item.message.meta.due.filter(|&due| due > self.now)) {
                 (Some(lane), _) => retries.entry(lane).or_default().push(item),
                 (None, Some(due)) => self.park_alone(item, due),
@@ -48,22 +52,38 @@ impl Dispatcher {
                 None => {}
             }
         }
+        if let Some(onward) = self.target.onward.as_ref().filter(|_| !answered.is_empty()) {
+            self.target.outlet.passed(answered.len());
+            onward.push(answered);
+        }
         self.waiting.restore(returning);
         self.parking.commit();
     }
 
     /// Settles the message, or returns it to be sent again, at its due time if it has one.
-    fn judge(&mut self, mut item: Item, verdict: Verdict, jitter: f64) -> Option<Item> {
+    fn judge(
+        &mut self,
+        mut item: Item,
+        verdict: Verdict,
+        jitter: f64,
+        answered: &mut Batch,
+    ) -> Option<Item> {
         match verdict {
             Verdict::Delivered => match item.slip.backing {
-                Backing::Upstream(ack) => {
-                    self.target.outlet.deliver(Envelope { message: item.message, ack })
-                }
-                Backing::Parked(lane, rank) => {
+                Backing::Parked(lane, rank) if item.message.meta.share().is_none() => {
                     self.target.outlet.passed(1);
                     self.parking.remove(lane, rank);
                 }
+                _ => {
+                    let envelope = self.envelope(item);
+                    self.target.outlet.deliver(envelope);
+                }
             },
+            Verdict::Answered(answer) => {
+                item.message.remember(&answer.0, &answer.1);
+                (item.message.meta.attempts, item.message.meta.due) = (0, None);
+                answered.push(self.envelope(item));
+            }
             Verdict::Discarded(reason) => {
                 let envelope = self.envelope(item);
                 self.target.outlet.discard(envelope, &reason);
@@ -174,13 +194,13 @@ impl Dispatcher {
                 false => trouble.failures + u32::from(message.meta.attempts == 0),
             };
         }
-        let succeeded = verdicts.contains(&Verdict::Delivered);
+        let succeeded = verdicts.iter().any(Verdict::is_success);
         if succeeded {
             self.breakers.succeeded(destination, self.now);
         }
         match trouble.filter(|trouble| trouble.refused || !succeeded) {
             Some(trouble) => {
-                self.breakers.failed(destination, &trouble, self.target.policy.breaker, self.now)
+                self.breakers.failed(destination, &trouble, self.target.policy.breaker, self.now);
             }
             None if flight.is_probe => self.breakers.void_probe(destination),
             None => {}
@@ -193,8 +213,6 @@ impl Dispatcher {
     }
 
     fn envelope(&mut self, item: Item) -> Envelope {
-        // The removal that this acknowledgement may cause must follow the message's own storing.
-        self.parking.commit();
         Envelope { message: item.message, ack: self.parking.ack(item.slip.backing) }
     }
 }

@@ -66,7 +66,7 @@ impl Dispatcher {
                 return;
             }
             self.flight_count += 1;
-            let expected = seats.min(self.waiting.fresh.len());
+            let expected = seats.min(self.waiting.fresh.len().next_power_of_two());
             let mut boarding = Boarding {
                 flight: self.flight_count,
                 messages: Vec::with_capacity(expected),
@@ -115,6 +115,8 @@ impl Dispatcher {
             Gate::Free => true,
             Gate::Probing => false,
             Gate::Shut { until } => {
+                // An expired message that went back would be loaded again at once.
+                self.expire_waiting();
                 self.return_chunks(until);
                 self.wake_at(until);
                 false
@@ -206,7 +208,7 @@ impl Dispatcher {
                 Some(lane) if passed_lanes.contains(&lane) => passed_over.push(item),
                 Some(lane) if self.parking.has(lane) => self.park_behind(lane, item),
                 Some(lane) if !self.waiting.is_clear_for(lane, boarding.flight) => {
-                    self.waiting.join(lane, item)
+                    self.waiting.join(lane, item);
                 }
                 _ if !boarding.goes_the_way_of(&item) => {
                     passed_lanes.extend(lane);

@@ -34,7 +34,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 pub use breaker::Outage;
 pub use policy::{DeliveryOptions, Policy};
 
-use super::{Batch, Demand, Node, Outlet, Reach, Sink};
+use super::{Batch, Demand, Next, Node, Outlet, Reach, Sink};
 use crate::message::Custody;
 use crate::store::Store;
 
@@ -50,6 +50,8 @@ pub struct Target {
     pub sink: Arc<dyn Sink>,
     pub policy: Arc<Policy>,
     pub outlet: Outlet,
+    /// For a stage: where messages go with their answers.
+    pub onward: Option<Next>,
     /// While this stays the same, a reload keeps the running sink and its connections.
     pub fingerprint: u64,
 }

@@ -11,12 +11,13 @@ use foldhash::HashMap;
 
 use super::waiting::{Backing, Item, LaneId, Slip};
 use crate::clock::Time;
-use crate::flow::Context;
+use crate::flow::{Context, state};
 use crate::message::{Ack, Message};
-use crate::store::{Entry, Op, QueueId, Rank};
+use crate::store::{Entry, Op, QueueId, Rank, Tables};
 
 /// Past this many parked keys, the sink pushes back.
 const MAX_LANES: usize = 250_000;
+const MAX_ABROAD: usize = if cfg!(test) { 64 } else { 4096 };
 
 pub struct Parking {
     context: Arc<Context>,
@@ -26,7 +27,11 @@ pub struct Parking {
     ready: VecDeque<LaneId>,
     /// Lanes that are loading or have a chunk in memory.
     active: usize,
+    /// Lanes whose backlog has all been loaded. They count as active until it has been sent.
+    finishing: Vec<LaneId>,
     changes: Changes,
+    /// A clone for each stored message that has gone on to another node and is not yet safe there.
+    abroad: Arc<()>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,7 +62,17 @@ struct LaneChanges {
 impl Parking {
     pub fn new(context: Arc<Context>, queue: QueueId) -> Self {
         let (backlogs, sleepers, ready, changes) = Default::default();
-        Self { context, queue, backlogs, sleepers, ready, active: 0, changes }
+        Self {
+            context,
+            queue,
+            backlogs,
+            sleepers,
+            ready,
+            active: 0,
+            finishing: Vec::new(),
+            changes,
+            abroad: Arc::default(),
+        }
     }
 
     pub fn queue(&self, lane: LaneId) -> QueueId {
@@ -70,6 +85,11 @@ impl Parking {
 
     pub fn is_empty(&self) -> bool {
         self.backlogs.is_empty()
+    }
+
+    /// They are in no pump's or hold's budget, so this is what bounds them.
+    pub fn has_too_many_abroad(&self) -> bool {
+        Arc::strong_count(&self.abroad) > MAX_ABROAD
     }
 
     pub fn is_full(&self) -> bool {
@@ -118,7 +138,7 @@ impl Parking {
             Backing::Parked(lane, rank) => {
                 let (store, queue) = (self.context.store.clone(), self.queue(lane));
                 // A stop must not close the store before the removal.
-                let unfinished = self.context.intakes.token();
+                let unfinished = (self.context.intakes.token(), Arc::clone(&self.abroad));
                 Ack::stored(move || {
                     store.tidy(vec![Op::Remove(queue, vec![rank])]);
                     drop(unfinished);
@@ -136,7 +156,7 @@ impl Parking {
         if self.changes.lanes.is_empty() {
             return;
         }
-        let Changes { lanes, acks } = std::mem::take(&mut self.changes);
+        let Changes { lanes, mut acks } = std::mem::take(&mut self.changes);
         let mut ops = Vec::new();
         for (lane, LaneChanges { removed, shadowed, put, released }) in lanes {
             let queue = || self.queue(lane);
@@ -148,7 +168,13 @@ impl Parking {
         if acks.is_empty() {
             self.context.store.tidy(ops);
         } else {
-            self.context.store.commit(ops, || acks.into_iter().for_each(Ack::safe));
+            let riders: Vec<_> = acks.iter_mut().filter_map(Ack::take_riders).collect();
+            let store = |tables: &mut Tables| {
+                ops.into_iter()
+                    .try_for_each(|op| tables.stage(op))
+                    .and_then(|()| state::put_riders(tables, riders))
+            };
+            self.context.store.transact(store, |()| acks.into_iter().for_each(Ack::safe));
         }
     }
 
@@ -201,8 +227,13 @@ impl Parking {
         }
     }
 
+    pub fn forget_finished(&mut self, has_chunk: impl Fn(LaneId) -> bool) {
+        self.finishing.retain(|&lane| !self.backlogs.contains_key(&lane) && has_chunk(lane));
+    }
+
     pub fn next_to_load(&mut self, max_active: usize) -> Option<LaneId> {
-        let lane = (self.active < max_active).then(|| self.ready.pop_front())??;
+        let lane =
+            (self.active + self.finishing.len() < max_active).then(|| self.ready.pop_front())??;
         self.set(lane, Some(Backlog::Loading(None)));
         Some(lane)
     }
@@ -214,7 +245,9 @@ impl Parking {
         } else {
             None
         };
-        self.set(lane, again.into_iter().chain(rest).min().map(Backlog::Draining));
+        let state = again.into_iter().chain(rest).min().map(Backlog::Draining);
+        self.finishing.extend(state.is_none().then_some(lane));
+        self.set(lane, state);
     }
 
     fn set(&mut self, lane: LaneId, state: Option<Backlog>) {

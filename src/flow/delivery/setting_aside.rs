@@ -89,9 +89,9 @@ impl Dispatcher {
         if self.waiting.fresh.iter().any(|item| self.is_expired(item)) {
             for item in std::mem::take(&mut self.waiting.fresh) {
                 if self.is_expired(&item) {
-                    self.expire(item)
+                    self.expire(item);
                 } else {
-                    self.waiting.fresh.push_back(item)
+                    self.waiting.fresh.push_back(item);
                 }
             }
         }

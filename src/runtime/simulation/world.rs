@@ -106,7 +106,7 @@ impl World {
             .unwrap_or_else(|e| panic!("{}", e.render(false)));
         for pipeline in &mut plan.pipelines {
             for source in &mut pipeline.sources {
-                if let Input::Source(plan) = &mut source.input {
+                if let (Input::Source(plan), "file") = (&mut source.input, source.connector) {
                     *plan = Arc::new(Arc::clone(self));
                 }
             }

@@ -5,6 +5,7 @@ mod holds;
 mod operations;
 mod reload;
 mod routing;
+mod stages;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::Runtime;
-use super::simulation::world::{Attempt, START, World};
+use super::simulation::world::{Attempt, START, Topic, World};
 use crate::admin::Listing;
 use crate::admin::stored::{self, Selector, Shelf};
 use crate::clock::Clock;

@@ -1,0 +1,72 @@
+//! `call`.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::Deserialize;
+
+use super::StageOptions;
+use crate::connectors::http::{HttpOptions, Requester};
+use crate::flow::{Route, Sent, Sink, SinkDefaults, StageKind, Verdict};
+use crate::message::Message;
+use crate::message::json::Scanner;
+use crate::script::{Compiler, Stop};
+use crate::yaml::Error;
+
+/// Makes a request for each message, with a sink's retries, breaker and order, and passes the message
+/// on with the reply.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CallOptions {
+    /// As for an `http` sink.
+    http: HttpOptions,
+    /// The field of `ctx` for the reply's body: JSON if it is that, else text.
+    into: String,
+}
+
+impl StageOptions for CallOptions {
+    fn compile(self, compiler: &Compiler<'_>) -> Result<StageKind, Error> {
+        Ok(StageKind::Request(Arc::new(Call {
+            requester: Requester::compile(self.http, "POST", compiler)?,
+            into: self.into.into(),
+        })))
+    }
+}
+
+struct Call {
+    requester: Requester,
+    into: Arc<str>,
+}
+
+#[async_trait]
+impl Sink for Call {
+    fn defaults(&self) -> SinkDefaults {
+        SinkDefaults {
+            many_destinations: self.requester.has_many_hosts(),
+            ..SinkDefaults::one_by_one(16)
+        }
+    }
+
+    fn route(&self, message: &Message, scanner: &mut Scanner) -> Result<Route, Stop> {
+        self.requester.route(message, false, scanner)
+    }
+
+    /// Each message has a reply of its own, so a batch is so many requests in a row.
+    async fn send(&self, batch: &[Message]) -> Sent {
+        let mut verdicts = Vec::new();
+        while let Some(message) =
+            batch.get(verdicts.len()).filter(|_| verdicts.last().is_none_or(Verdict::is_final))
+        {
+            verdicts.push(self.ask(message).await.unwrap_or_else(|verdict| verdict));
+        }
+        Sent::Each(verdicts)
+    }
+}
+
+impl Call {
+    async fn ask(&self, message: &Message) -> Result<Verdict, Verdict> {
+        let request = self.requester.request(message, None, &mut Scanner::default())?;
+        let reply = self.requester.send(request).await?.read().await?;
+        Ok(Verdict::Answered((Arc::clone(&self.into), reply.body_json().into()).into()))
+    }
+}

@@ -1,0 +1,226 @@
+//! `dedupe`.
+//!
+//! A key is *claimed* in memory while its first copy is on its way, and *marked* in the store only
+//! once that copy is safe. So a crash or a dead letter in between leaves the key free for another
+//! copy. A hold further on writes the mark in the commit that stores the message.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry::{Occupied, Vacant};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+use super::StageOptions;
+use crate::flow::{Batch, Conveyor, Demand, Next, Node, Outlet, Resident, Site, Stage, StageKind};
+use crate::message::{Ack, Envelope, Fate, Ledger, Settled, Ticket};
+use crate::script::{self, Compiler, Script};
+use crate::store::{Entry, Op, QueueId, Rank, Table};
+use crate::units::Period;
+use crate::yaml::{Error, Text};
+
+/// Discards repeats of a key as `duplicate`. Later copies wait for the first one's outcome: a crash or
+/// a dead letter frees the key.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DedupeOptions {
+    /// Rhai.
+    key: Text,
+    /// How long after the first copy a key is remembered.
+    within: Period,
+}
+
+impl StageOptions for DedupeOptions {
+    fn compile(self, compiler: &Compiler<'_>) -> Result<StageKind, Error> {
+        Ok(StageKind::Node(Arc::new(Dedupe {
+            key: compiler.expression(&self.key)?,
+            within: self.within.0,
+        })))
+    }
+}
+
+struct Dedupe {
+    key: Script,
+    within: Duration,
+}
+
+impl Stage for Dedupe {
+    fn wire(self: Arc<Self>, mut site: Site<'_>) -> Next {
+        let conveyor = Conveyor::at(&mut site);
+        let setting = || (site.outlet.clone(), self.within);
+        let claims = site.residents.get(&site.outlet.station.path, None, || {
+            Claims::spawn(Arc::clone(&conveyor), setting())
+        });
+        *claims.setting.lock() = setting();
+        Arc::new(DedupeNode { stage: self, claims, outlet: site.outlet })
+    }
+}
+
+struct DedupeNode {
+    stage: Arc<Dedupe>,
+    claims: Arc<Claims>,
+    outlet: Outlet,
+}
+
+#[async_trait]
+impl Node for DedupeNode {
+    async fn room(&self, demand: Demand) -> usize {
+        self.claims.conveyor.room(demand).await
+    }
+
+    fn push(&self, batch: Batch) {
+        self.claims.admit(self.outlet.sift(batch, |message, scanner| {
+            self.stage.key.get(message, scanner, script::to_bytes)
+        }));
+    }
+}
+
+struct Claims {
+    conveyor: Arc<Conveyor>,
+    setting: Mutex<(Outlet, Duration)>,
+    ledger: Arc<Ledger>,
+    state: Mutex<State>,
+}
+
+impl Resident for Claims {}
+
+#[derive(Default)]
+struct State {
+    /// The claimed keys, each with the later copies that wait for the outcome.
+    claimed: HashMap<Bytes, VecDeque<Envelope>>,
+    /// The first copies on their way, by the sequence number of their marks.
+    firsts: HashMap<u64, (Ack, Entry)>,
+}
+
+impl Claims {
+    fn spawn(conveyor: Arc<Conveyor>, setting: (Outlet, Duration)) -> Arc<Self> {
+        let context = Arc::clone(&setting.0.context);
+        let claims = Arc::new(Self {
+            conveyor,
+            setting: Mutex::new(setting),
+            ledger: Arc::default(),
+            state: Mutex::default(),
+        });
+        let own = Arc::clone(&claims);
+        context.spawn(async move {
+            loop {
+                own.conclude(&own.ledger.next().await);
+            }
+        });
+        claims
+    }
+
+    fn admit(self: &Arc<Self>, copies: Vec<(Bytes, Envelope)>) {
+        let (mut state, outlet) = (self.state.lock(), self.setting.lock().0.clone());
+        let claim = |(key, envelope)| match state.claimed.entry(Bytes::clone(&key)) {
+            Occupied(mut waiting) => {
+                waiting.get_mut().push_back(envelope);
+                None
+            }
+            Vacant(free) => {
+                free.insert(VecDeque::new());
+                Some((key, envelope))
+            }
+        };
+        let (keys, batch): (Vec<_>, Batch) = copies.into_iter().filter_map(claim).unzip();
+        if batch.is_empty() {
+            return;
+        }
+        let (marks, now, own) =
+            (QueueId::state(&outlet.station.path), outlet.context.clock.now(), Arc::clone(self));
+        let look_up = move |table: &mut Table<'_>| {
+            let with_verdict =
+                |key: Bytes| Ok((table.find(&key)?.filter(|mark| mark.rank.order > now.0), key));
+            keys.into_iter().map(with_verdict).collect()
+        };
+        let looked_up =
+            outlet.context.store.transaction(move |tables| tables.edit(&marks, look_up));
+        self.conveyor.carry(batch.len(), async move {
+            own.pass_unmarked(batch, looked_up.await.unwrap_or_default())
+        });
+    }
+
+    fn pass_unmarked(&self, batch: Batch, keys: Vec<(Option<Entry>, Bytes)>) -> Batch {
+        let (mut state, (outlet, within)) = (self.state.lock(), self.setting.lock().clone());
+        let (marks, expiry) =
+            (QueueId::state(&outlet.station.path), outlet.context.clock.now() + within);
+        let mut firsts = Batch::with_capacity(batch.len());
+        for ((sequence, mut envelope), (mark, key)) in
+            (outlet.context.store.sequence(batch.len())..).zip(batch).zip(keys)
+        {
+            if let Some(mark) = mark {
+                for copy in
+                    [envelope].into_iter().chain(state.claimed.remove(&key).unwrap_or_default())
+                {
+                    discard(copy, &mark, &outlet);
+                }
+                continue;
+            }
+            envelope.message.meta.rare_mut().claims.push((Arc::clone(&marks.owner), key.clone()));
+            let mark = Entry {
+                rank: Rank { order: expiry.0, sequence },
+                value: share_of(&envelope),
+                unique: Some(key),
+            };
+            let stand_in =
+                self.ledger.issue(Ticket { stream: 0, position: sequence }, envelope.ack.custody());
+            let stand_in = stand_in.standing_in_for(&mut envelope.ack, marks.clone(), mark.clone());
+            state.firsts.insert(sequence, (std::mem::replace(&mut envelope.ack, stand_in), mark));
+            firsts.push(envelope);
+        }
+        firsts
+    }
+
+    fn conclude(self: &Arc<Self>, outcomes: &[Settled]) {
+        let (mut state, outlet) = (self.state.lock(), self.setting.lock().0.clone());
+        let (mut marks, mut to_acknowledge, mut next_copies) = (Vec::new(), Vec::new(), Vec::new());
+        for outcome in outcomes {
+            let Some((upstream, mark)) = state.firsts.remove(&outcome.ticket.position) else {
+                continue;
+            };
+            let key = mark.unique.clone().unwrap_or_default();
+            // They start again, and find the key marked or free.
+            next_copies.extend(
+                state.claimed.remove(&key).into_iter().flatten().map(|copy| (key.clone(), copy)),
+            );
+            if outcome.fate == Fate::Safe {
+                marks.push(mark);
+                to_acknowledge.push(upstream);
+            } else {
+                upstream.end(outcome.fate);
+            }
+        }
+        if !marks.is_empty() {
+            let put = vec![Op::Put(QueueId::state(&outlet.station.path), marks)];
+            outlet
+                .context
+                .store
+                .commit(put, || to_acknowledge.into_iter().for_each(|ack| ack.end(Fate::Safe)));
+        }
+        drop(state);
+        self.admit(next_copies);
+    }
+}
+
+/// A mark's value: which part of a job the first copy was, if any.
+fn share_of(envelope: &Envelope) -> Bytes {
+    envelope
+        .message
+        .meta
+        .share()
+        .and_then(|share| postcard::to_allocvec(&share).ok())
+        .unwrap_or_default()
+        .into()
+}
+
+fn discard(mut copy: Envelope, mark: &Entry, outlet: &Outlet) {
+    // If this is the first copy itself, again after a crash, the job is still waiting for that one.
+    if share_of(&copy) == mark.value {
+        copy.message.meta.take_share();
+    }
+    outlet.discard(copy, "duplicate");
+}
