@@ -12,29 +12,24 @@ sources:
           secret: "${WEBHOOKS_SECRET}"
 
 stages:
-  - script:
-      source: |
-        let tenant = vars.tenants[body.tenant ?? ""] ?? throw "unknown tenant";
-        key = body.tenant;
-        ctx.url = tenant.url;
-        ctx.signature = "sha256=" + hmac_sha256(tenant.secret, raw);
-      vars:
-        tenants:
-          acme:
-            url: ${ACME_URL:-http://localhost:8701/hook}
-            secret: "${ACME_SECRET}"
-          globex:
-            url: ${GLOBEX_URL:-http://localhost:8702/hook}
-            secret: "${GLOBEX_SECRET}"
+  # A row for each tenant. Edits to the file take effect as it runs.
+  - lookup:
+      key: body.tenant
+      into: tenant
+      file: ${WEBHOOKS_TENANTS:-pipelines/webhooks/tenants.csv}
+      column: tenant
+  - script: |
+      if ctx.tenant == () { throw "unknown tenant" }
+      key = body.tenant;
 
 sinks:
   tenants:
     http:
-      url: "{{ ctx.url }}"
+      url: "{{ ctx.tenant.url }}"
       timeout: 10s
       headers:
         x-event-id: "{{ meta.id }}"
-        x-signature: "{{ ctx.signature }}"
+        x-signature: sha256={{ hmac_sha256(ctx.tenant.secret, raw) }}
     concurrency: 64
     retry:
       levels: [1s, 10s, 1m, 10m, 1h]
