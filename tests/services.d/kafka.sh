@@ -18,9 +18,10 @@ process.roles=broker,controller
 node.id=1
 controller.quorum.voters=1@127.0.0.1:$(port kafka_controller_port)
 controller.listener.names=CONTROLLER
-listeners=$listeners,CONTROLLER://127.0.0.1:$(port kafka_controller_port)
-advertised.listeners=$listeners
-listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT
+listeners=$listeners,RELAYED://127.0.0.1:$(port kafka_relayed_port),CONTROLLER://127.0.0.1:$(port kafka_controller_port)
+# A test that cuts connections runs a relay from the advertised port to the real one.
+advertised.listeners=$listeners,RELAYED://127.0.0.1:$(port kafka_relay_port)
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL,RELAYED:PLAINTEXT,CONTROLLER:PLAINTEXT
 log.dirs=$state/kafka/data
 offsets.topic.replication.factor=1
 offsets.topic.num.partitions=1

@@ -1,0 +1,60 @@
+//! What a process costs.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use crate::support::process::memory;
+
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub wall: f64,
+    pub cpu: f64,
+    pub peak_mib: u64,
+}
+
+/// Runs it to its end. No other child may end meanwhile, or its CPU time would be counted.
+pub async fn cost_of(mut command: tokio::process::Command) -> Cost {
+    let (began, cpu_before) = (Instant::now(), cpu_seconds("self", 13));
+    let mut child = command.spawn().unwrap();
+    let (pid, mut peak_mib) = (child.id().unwrap(), 0);
+    loop {
+        peak_mib = peak_mib.max(memory(pid, "VmHWM").unwrap_or(0));
+        if let Ok(status) = tokio::time::timeout(Duration::from_millis(10), child.wait()).await {
+            assert!(status.unwrap().success());
+            return Cost {
+                wall: began.elapsed().as_secs_f64(),
+                cpu: cpu_seconds("self", 13) - cpu_before,
+                peak_mib,
+            };
+        }
+    }
+}
+
+/// User plus system time from `/proc`: a process's own at field 11, and its ended children's at 13.
+pub fn cpu_seconds(process: &str, field: usize) -> f64 {
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
+    let ticks = stat.rsplit_once(')').unwrap().1.split_whitespace().skip(field).take(2);
+    ticks.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+}
+
+/// The median times, and the highest peak.
+pub fn typical(costs: &[Cost]) -> Cost {
+    let peak_mib = costs.iter().map(|cost| cost.peak_mib).max().unwrap();
+    Cost {
+        wall: median(costs.iter().map(|cost| cost.wall)),
+        cpu: median(costs.iter().map(|cost| cost.cpu)),
+        peak_mib,
+    }
+}
+
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+impl fmt::Display for Cost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:6.2} s wall {:6.2} s CPU {:4} MiB", self.wall, self.cpu, self.peak_mib)
+    }
+}
