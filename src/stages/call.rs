@@ -41,10 +41,7 @@ struct Call {
 #[async_trait]
 impl Sink for Call {
     fn defaults(&self) -> SinkDefaults {
-        SinkDefaults {
-            many_destinations: self.requester.has_many_hosts(),
-            ..SinkDefaults::one_by_one(16)
-        }
+        self.requester.defaults()
     }
 
     fn route(&self, message: &Message, scanner: &mut Scanner) -> Result<Route, Stop> {

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::support::{Project, Reply, Service, client, numbered_lines, sorted_ids, until};
+use crate::support::{
+    Project, Reply, Service, client, numbered_lines, post_numbered, sorted_ids, until,
+};
 
 fn file_to(service: &Service, sink: &str, input: &str) -> Project {
     let project = Project::of(&format!(
@@ -225,18 +227,8 @@ async fn the_source_answers_without_its_sink_and_what_it_accepted_survives_a_kil
     service.go_down().await;
     let pipeline = "sources: { in: { http: { listen: '127.0.0.1:0' } } }\nsinks: { out: { http: { url: '${URL}' } } }";
     let project = Project::of(pipeline).env("URL", service.url());
-    let (mut process, http) = (project.start().await, client());
-    for id in 0..100 {
-        assert_eq!(
-            http.post(process.url("p/in"))
-                .json(&json!({ "id": id }))
-                .send()
-                .await
-                .unwrap()
-                .status(),
-            200
-        );
-    }
+    let mut process = project.start().await;
+    post_numbered(&process.url("p/in"), 0..100).await;
     process.kill().await;
     service.come_up();
     let _process = project.start().await;

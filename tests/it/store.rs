@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::support::{
-    Humpyard, Project, Service, client, json_lines, numbered_lines, sorted_ids, until,
+    Humpyard, Project, Service, client, json_lines, numbered_lines, post_numbered, sorted_ids,
+    until,
 };
 
 const HTTP_SOURCE: &str = "sources: { in: { http: { listen: '127.0.0.1:0' } } }\n";
@@ -20,18 +21,8 @@ const JOURNAL: &str = "humpyard-data/store/0.jnl";
 /// Holds `count` messages, each synced by itself, and is then killed.
 async fn killed_holding(count: u64) -> Project {
     let project = Project::of(&format!("{HTTP_SOURCE}{HOLD_FOR_AN_HOUR}"));
-    let (mut process, http) = (project.start().await, client());
-    for id in 0..count {
-        assert_eq!(
-            http.post(process.url("p/in"))
-                .json(&json!({ "id": id }))
-                .send()
-                .await
-                .unwrap()
-                .status(),
-            200
-        );
-    }
+    let mut process = project.start().await;
+    post_numbered(&process.url("p/in"), 0..count).await;
     process.shows("p/delay", "held", count).await;
     process.shows("p/in", "held", 0).await;
     process.kill().await;

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::HttpOptions;
 use super::client::{Client, DEFAULT_TIMEOUT, Response};
 use crate::connectors::tls::Tls;
-use crate::flow::{Route, Verdict};
+use crate::flow::{Route, SinkDefaults, Verdict};
 use crate::message::json::Scanner;
 use crate::message::{Death, Format, Message};
 use crate::script::{self, Compiler, Escape, Script, Stop, Template};
@@ -130,6 +130,10 @@ impl Requester {
     pub fn has_many_hosts(&self) -> bool {
         let after_scheme = self.url.prefix().split_once("://").map(|(_, rest)| rest);
         self.fixed_url.is_none() && !after_scheme.is_some_and(|rest| rest.contains(['/', '?']))
+    }
+
+    pub fn defaults(&self) -> SinkDefaults {
+        SinkDefaults { many_destinations: self.has_many_hosts(), ..SinkDefaults::one_by_one(16) }
     }
 
     /// With `batched`, messages share a route only if they can share a request.

@@ -52,10 +52,7 @@ struct HttpSink {
 #[async_trait]
 impl Sink for HttpSink {
     fn defaults(&self) -> SinkDefaults {
-        SinkDefaults {
-            many_destinations: self.requester.has_many_hosts(),
-            ..SinkDefaults::one_by_one(16)
-        }
+        self.requester.defaults()
     }
 
     fn endpoint(&self) -> Option<String> {

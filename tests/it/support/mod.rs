@@ -58,3 +58,12 @@ pub fn client() -> reqwest::Client {
     _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
 }
+
+/// One request for each id, and each must be accepted before the next is sent.
+pub async fn post_numbered(url: &str, ids: std::ops::Range<u64>) {
+    let http = client();
+    for id in ids {
+        let reply = http.post(url).json(&serde_json::json!({ "id": id })).send().await.unwrap();
+        assert_eq!(reply.status(), 200);
+    }
+}
