@@ -13,6 +13,7 @@ mod files;
 mod isolation;
 mod jobs;
 mod measure;
+mod shared;
 mod state;
 #[allow(dead_code, unused_imports, reason = "shared with the tests, which use the rest")]
 #[path = "../tests/it/support/mod.rs"]
@@ -28,6 +29,9 @@ async fn main() {
     }
     if wanted("state") {
         state::run().await;
+    }
+    if wanted("shared") {
+        shared::run().await;
     }
     if wanted("jobs") {
         jobs::run().await;

@@ -58,3 +58,11 @@ impl fmt::Display for Cost {
         write!(f, "{:6.2} s wall {:6.2} s CPU {:4} MiB", self.wall, self.cpu, self.peak_mib)
     }
 }
+
+/// User and system time of all processes, interrupts included.
+pub fn machine_cpu_seconds() -> f64 {
+    let stat = std::fs::read_to_string("/proc/stat").unwrap();
+    let ticks: Vec<f64> =
+        stat.split_whitespace().skip(1).take(7).map(|ticks| ticks.parse().unwrap()).collect();
+    [0, 1, 2, 5, 6].map(|column| ticks[column]).iter().sum::<f64>() / 100.0
+}

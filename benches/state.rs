@@ -10,7 +10,7 @@ const MESSAGES: u64 = 1_000_000;
 const ROUNDS: usize = 3;
 
 /// Every message has a key of its own, which is the costly case, except at `quota`.
-const STAGES: [(&str, &str); 5] = [
+pub const STAGES: [(&str, &str); 5] = [
     ("delay", "delay: { for: 1s }"),
     ("priority", "priority: { by: body.amount }"),
     ("dedupe", "dedupe: { key: body.trace, within: 1h }"),

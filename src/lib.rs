@@ -24,8 +24,14 @@ mod message;
 
 mod store;
 
+#[cfg(feature = "postgres")]
+mod database;
+
+mod tls;
+
 mod yaml;
 
+mod causes;
 mod clock;
 mod secret;
 mod units;

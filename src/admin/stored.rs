@@ -170,7 +170,12 @@ impl<'a> Walk<'a> {
         let mut queues = VecDeque::new();
         for owner in owners {
             queues.extend(
-                store.lanes(owner.clone()).await?.into_iter().map(|(lane, _)| owner.lane(lane)),
+                store
+                    .lanes(owner.clone(), 0)
+                    .await?
+                    .lanes
+                    .into_iter()
+                    .map(|(lane, _)| owner.lane(lane)),
             );
         }
         Ok(Self { store, queues, from: Rank::FIRST })
@@ -267,7 +272,7 @@ pub async fn act(
     );
     let store = &context.store;
     // What arrives from now on, such as a replayed message that dies again, is left alone.
-    let newest = store.sequence(1);
+    let newest = store.rank(0).sequence;
     let (mut walk, mut done) = (Walk::new(store, action.shelf(), selector).await?, Done::default());
     let destination = match (action, selector.to.as_deref()) {
         (Action::Move, Some(to)) if to.contains('/') => QueueId::new(Kind::Moved, to),
@@ -303,9 +308,7 @@ pub async fn act(
         }
         let now = context.clock.now();
         let work = move |tables: &mut Tables| {
-            ops.into_iter()
-                .try_for_each(|op| tables.stage(op))
-                .and_then(|()| wind_up(tables, cancelled, now))
+            tables.apply(&ops).and_then(|()| wind_up(tables, cancelled.clone(), now))
         };
         store.transaction(work).await?;
         edited();
@@ -324,7 +327,7 @@ fn wind_up(tables: &mut Tables, mut cancelled: Vec<Entry>, now: Time) -> Result<
             .and_then(|rare| rare.upload.zip(rare.share))
     };
     for (lane, share) in cancelled.iter().filter_map(upload_of) {
-        upload::delete(tables, lane)?;
+        tables.apply(&[upload::delete(lane)])?;
         jobs::set_total(tables, share.job, 0, now)?;
     }
     cancelled.retain(|entry| upload_of(entry).is_none());

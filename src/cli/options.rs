@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::Failure;
 use crate::pipeline::Roots;
 use crate::secret::Secret;
+use crate::store::Store;
 
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:4870";
 pub const DEFAULT_DATA: &str = "humpyard-data";
@@ -37,4 +38,27 @@ pub struct AdminToken {
     #[arg(long, env = "HUMPYARD_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN")]
     #[arg(value_parser = |text: &str| Secret::try_from(text.to_owned()))]
     pub admin_token: Option<Secret>,
+}
+
+#[derive(clap::Args)]
+pub struct SharedStore {
+    /// A PostgreSQL database to share with other processes, in place of the data folder
+    #[arg(long, value_name = "URL", env = "HUMPYARD_STORE", hide_env_values = true)]
+    #[arg(value_parser = |text: &str| Secret::try_from(text.to_owned()))]
+    pub store: Option<Secret>,
+}
+
+#[cfg(feature = "postgres")]
+pub async fn join(url: &Secret, limit: u64) -> Result<Store, Failure> {
+    let invalid = |error: crate::yaml::Error| {
+        let help = error.help.as_ref().map(|help| format!("; {help}")).unwrap_or_default();
+        Failure::Usage(format!("{}{help}", error.message.replace("`url`", "`--store`")))
+    };
+    let database = crate::database::Database::compile(url, None).map_err(invalid)?;
+    Ok(Store::join(database, crate::message::Message::key_in, limit).await?)
+}
+
+#[cfg(not(feature = "postgres"))]
+pub async fn join(_: &Secret, _: u64) -> Result<Store, Failure> {
+    Err(Failure::Usage("`--store` needs a build with the `postgres` feature".into()))
 }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::anyhow;
 
-use super::options::{AdminToken, DEFAULT_ADMIN, DEFAULT_DATA, Paths};
+use super::options::{AdminToken, DEFAULT_ADMIN, DEFAULT_DATA, Paths, SharedStore, join};
 use super::{Failure, MADE_DEAD_LETTERS, Outcome};
 use crate::admin::Admin;
 use crate::clock::Clock;
@@ -27,6 +27,8 @@ pub struct Args {
     /// The data folder, made when first needed. It holds messages: keep it
     #[arg(long, value_name = "DIR", env = "HUMPYARD_DATA", default_value = DEFAULT_DATA)]
     data: PathBuf,
+    #[command(flatten)]
+    shared: SharedStore,
     /// With this much held, sources are pushed back
     #[arg(long, value_name = "SIZE", env = "HUMPYARD_STORE_LIMIT", default_value = "32GiB")]
     #[arg(value_parser = |text: &str| Size::try_from(text.to_owned()))]
@@ -48,11 +50,17 @@ impl Args {
         let supervisor = Supervisor::new()?;
         let admin = start_admin(self.admin.as_deref(), self.token)?;
 
-        let mut disk = Embedded::open(&self.data)?;
-        if plan.holds_messages() {
-            disk.create()?;
-        }
-        let store = Store::open(Box::new(disk), self.store_limit.0 as u64)?;
+        let limit = self.store_limit.0 as u64;
+        let store = match &self.shared.store {
+            Some(url) => join(url, limit).await?,
+            None => {
+                let mut disk = Embedded::open(&self.data)?;
+                if plan.holds_messages() {
+                    disk.create()?;
+                }
+                Store::open(Box::new(disk), limit)?
+            }
+        };
         let runtime = Runtime::new(Context::new(Clock::System, store)).await?;
         let pipelines = plan.pipelines.len();
         runtime.apply(plan).map_err(|errors| anyhow!("{errors}"))?;

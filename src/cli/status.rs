@@ -62,9 +62,11 @@ fn write_status(status: &Status, out: &mut impl Write) -> io::Result<()> {
     table.flush()?;
     let [used, limit] =
         [status.store.bytes, status.store.limit].map(|bytes| display_size(bytes as usize));
+    let shared =
+        status.store.nodes.map(|nodes| format!(", shared by {nodes} nodes")).unwrap_or_default();
     writeln!(
         out,
-        "\nUp since {}. Store: {used} of {limit}. Reloads: {}.",
+        "\nUp since {}. Store: {used} of {limit}{shared}. Reloads: {}.",
         status.started, status.reloads.succeeded
     )
 }
@@ -81,8 +83,9 @@ fn problems(status: &Status) -> Vec<String> {
     }
     if status.store.full {
         let cause = status.store.error.as_deref().unwrap_or("it is at `--store-limit`");
-        problems
-            .push(format!("the store is full, so sources that need it are pushed back: {cause}"));
+        problems.push(format!(
+            "the store takes no more, so sources that need it are pushed back: {cause}"
+        ));
     }
     for pipeline in &status.pipelines {
         let name = &pipeline.name;

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tabwriter::TabWriter;
 
 use super::client::Client;
-use super::options::DEFAULT_DATA;
+use super::options::{DEFAULT_DATA, SharedStore, join};
 use super::{Failure, Outcome};
 use crate::admin::Listing;
 use crate::admin::stored::{self, Action, Done, Page, Selector, Shelf};
@@ -64,6 +64,8 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
     #[command(flatten)]
+    shared: SharedStore,
+    #[command(flatten)]
     client: Client,
 }
 
@@ -114,6 +116,9 @@ impl Args {
             self.client.admin.is_some()
                 || tokio::net::TcpStream::connect(self.client.address()).await.is_ok()
         };
+        if let (Some(url), None, None) = (&self.shared.store, &self.data, &self.client.admin) {
+            return Ok(Some(Context::new(Clock::System, join(url, u64::MAX).await?)));
+        }
         let folder = match &self.data {
             Some(folder) => folder.clone(),
             None if is_running().await => return Ok(None),
@@ -205,6 +210,9 @@ impl ListArgs {
             if after.is_none() {
                 break;
             }
+        }
+        if let Some(context) = local {
+            context.store.close().await;
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -10,6 +10,10 @@ mod line;
 mod link;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+#[cfg(feature = "pubsub")]
+mod pubsub;
+#[cfg(feature = "pulsar")]
+mod pulsar;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 mod reader_thread;
@@ -19,7 +23,7 @@ mod schedule;
 mod script;
 mod signal;
 pub mod stdio;
-mod tls;
+pub mod transfer;
 
 use std::sync::Arc;
 
@@ -40,8 +44,18 @@ pub const CONNECTORS: &[Connector] = &[
     Connector::named("rabbitmq")
         .source::<rabbitmq::RabbitSourceOptions>()
         .sink::<rabbitmq::RabbitSinkOptions>(),
+    #[cfg(feature = "pulsar")]
+    Connector::named("pulsar")
+        .source::<pulsar::PulsarSourceOptions>()
+        .sink::<pulsar::PulsarSinkOptions>(),
+    #[cfg(feature = "pubsub")]
+    Connector::named("pubsub")
+        .source::<pubsub::PubSubSourceOptions>()
+        .sink::<pubsub::PubSubSinkOptions>(),
     Connector::named("http").source::<http::HttpSourceOptions>().sink::<http::HttpOptions>(),
     Connector::named("file").source::<file::FileSourceOptions>().sink::<file::FileSinkOptions>(),
+    Connector::named("watch").source::<transfer::WatchOptions>(),
+    Connector::named("upload").sink::<transfer::UploadOptions>(),
     Connector::named("stdin").source::<stdio::StdinOptions>(),
     Connector::named("stdout").sink::<stdio::StdoutOptions>(),
     Connector::named("pipeline")
@@ -56,7 +70,7 @@ pub const CONNECTORS: &[Connector] = &[
 ];
 
 /// The connectors that each have a Cargo feature of their name.
-pub const OPTIONAL: &[&str] = &["kafka", "postgres", "rabbitmq"];
+pub const OPTIONAL: &[&str] = &["kafka", "postgres", "pubsub", "pulsar", "rabbitmq"];
 
 type CompileSource = fn(&Node, &Compiler<'_>, &Reading) -> Result<Input, Error>;
 type CompileSink = fn(&Node, &Compiler<'_>, SinkUse) -> Result<Output, Error>;
@@ -169,13 +183,4 @@ impl SourceSetup {
     fn origin(&self, identity: impl Into<compact_str::CompactString>) -> Origin {
         Origin::new(self.station.step(), self.reading.format.of_records(), identity)
     }
-}
-
-/// An error with its causes, for libraries whose own message is only "request failed".
-fn with_causes(error: &dyn std::error::Error) -> String {
-    let mut texts: Vec<_> = std::iter::successors(Some(error), |error| error.source())
-        .map(ToString::to_string)
-        .collect();
-    texts.dedup_by(|cause, outer| outer.contains(cause.as_str()));
-    texts.join(": ")
 }

@@ -8,14 +8,16 @@ use serde::Deserialize;
 
 use super::{Input, SourceOptions, SourcePlan, SourceSetup};
 use crate::clock::Time;
-use crate::flow::{Arrival, Limit, Source, SourceError, Watermark};
+use crate::flow::{Arrival, Context, Duty, Limit, Source, SourceError, Watermark};
 use crate::formats::Reading;
 use crate::message::{Message, Origin, Settled, Ticket};
 use crate::script::Compiler;
+use crate::store;
 use crate::units::{Period, Zone};
 use crate::yaml::Error;
 
 /// Sends `{"time": ...}` at set times. Times missed while stopped or held back make one message, late.
+/// Of nodes that share a store, one sends them.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ScheduleOptions {
@@ -87,10 +89,11 @@ impl SourcePlan for Schedule {
         let bookmark = format!("{}/last", setup.station.path);
         Ok(Box::new(Ticker {
             schedule: self,
+            duty: Duty::new(&setup.context.store, &setup.station.path),
             setup,
             origin,
             bookmark,
-            last: None,
+            last: Time(0),
             watermark: Watermark::default(),
         }))
     }
@@ -101,27 +104,27 @@ struct Ticker {
     setup: SourceSetup,
     origin: Arc<Origin>,
     bookmark: String,
-    last: Option<Time>,
+    last: Time,
+    duty: Duty,
     watermark: Watermark,
 }
 
 #[async_trait]
 impl Source for Ticker {
     async fn next(&mut self, _: Limit) -> Result<Option<Vec<Arrival>>, SourceError> {
-        let context = &self.setup.context;
-        let last = *self.last.get_or_insert_with(|| {
-            let stored = Some(context.bookmarks.get(&self.bookmark)).filter(|&micros| micros > 0);
-            let last = stored.unwrap_or(context.clock.now().0.cast_unsigned());
-            context.bookmarks.set(&self.bookmark, last);
-            Time(last.cast_signed())
-        });
-        let Some(due) = self.schedule.after(last) else { return Ok(None) };
-        context.clock.reach(Some(due)).await;
-        let covered = self
-            .last
-            .insert(self.schedule.skip(due, context.clock.now().max(due)))
-            .0
-            .cast_unsigned();
+        let context = Arc::clone(&self.setup.context);
+        let due = loop {
+            // Asked again once the time has come, since the duty may have passed on meanwhile.
+            let last =
+                self.take_up().await.map_err(|error| SourceError::Fatal(error.to_string()))?;
+            let Some(due) = self.schedule.after(last) else { return Ok(None) };
+            if due <= context.clock.now() {
+                break due;
+            }
+            context.clock.reach(Some(due)).await;
+        };
+        self.last = self.schedule.skip(due, context.clock.now().max(due));
+        let covered = self.last.0.cast_unsigned();
         self.watermark.track(covered);
         let body = serde_json::json!({ "time": due.to_string() }).to_string();
         let message = Message::new(
@@ -139,7 +142,31 @@ impl Source for Ticker {
             .filter(|outcome| outcome.safe)
             .for_each(|safe| self.watermark.settle(safe.ticket.position));
         if let Some(covered) = self.watermark.reached() {
-            self.setup.context.bookmarks.set(&self.bookmark, covered);
+            let context = &self.setup.context;
+            context.bookmarks.set(&self.bookmark, covered);
+            context.bookmarks.save_for_other_nodes(&context.store);
         }
+    }
+
+    async fn close(&mut self) {
+        self.duty.resign();
+    }
+}
+
+impl Ticker {
+    /// Waits until this node is the one to fire, and returns the time that is covered so far.
+    async fn take_up(&mut self) -> Result<Time, store::Error> {
+        let Context { bookmarks, store, clock, .. } = &*self.setup.context;
+        self.duty.assume().await?;
+        let stored = Time(bookmarks.fetch(store, &self.bookmark).await?.cast_signed());
+        let last = match self.last.max(stored) {
+            Time(0) => clock.now(),
+            last => last,
+        };
+        if stored == Time(0) {
+            bookmarks.set(&self.bookmark, last.0.cast_unsigned());
+        }
+        self.last = last;
+        Ok(last)
     }
 }

@@ -88,10 +88,10 @@ impl Node for SignalNode {
         let (signals, envelopes): (Vec<_>, Batch) = keyed.into_iter().map(prepare).unzip();
         let rendezvous = Rendezvous::new(&self.sink.to, now);
         let work = move |tables: &mut Tables| {
-            let send = |(key, body, record)| {
-                rendezvous.signal(tables, &key, body, (&path, record, keep_until))
+            let send = |(key, body, record): &(_, _, _)| {
+                rendezvous.signal(tables, key, body, (&path, record, keep_until))
             };
-            signals.into_iter().map(send).collect::<Result<Vec<_>, _>>()
+            signals.iter().map(send).collect::<Result<Vec<_>, _>>()
         };
         self.waiters.admit(0, now.0, work, move |results| {
             for (envelope, result) in envelopes.into_iter().zip(results) {

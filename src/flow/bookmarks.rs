@@ -20,19 +20,35 @@ struct State {
     saved: BTreeSet<Bytes>,
 }
 
+impl State {
+    fn note_saved(&mut self, name: Bytes, position: &[u8]) {
+        self.saved.insert(name.clone());
+        let known = self.positions.entry(name).or_default();
+        *known = position.try_into().map_or(0, u64::from_be_bytes).max(*known);
+    }
+}
+
 impl Bookmarks {
     pub async fn load(&self, store: &Store) -> Result<(), Error> {
         let stored = store.values(PREFIX.into()).await?;
         let mut state = self.0.lock();
-        for (name, position) in stored {
-            state.saved.insert(name.clone());
-            state.positions.insert(name, position[..].try_into().map_or(0, u64::from_be_bytes));
-        }
+        stored.into_iter().for_each(|(name, position)| state.note_saved(name, &position));
         Ok(())
     }
 
     pub fn get(&self, name: &str) -> u64 {
         self.0.lock().positions.get(name.as_bytes()).copied().unwrap_or(0)
+    }
+
+    /// The same as [`Self::get`], for a bookmark that another node may have moved on.
+    pub async fn fetch(&self, store: &Store, name: &str) -> Result<u64, Error> {
+        if store.is_shared() {
+            let stored = store.values(format!("{PREFIX}{name}")).await?;
+            if let Some((_, position)) = stored.iter().find(|(rest, _)| rest.is_empty()) {
+                self.0.lock().note_saved(name.to_owned().into(), position);
+            }
+        }
+        Ok(self.get(name))
     }
 
     pub fn set(&self, name: &str, position: u64) {
@@ -53,6 +69,13 @@ impl Bookmarks {
         let State { positions, unsaved, .. } = &mut *self.0.lock();
         let forgotten = positions.extract_if(.., |name, _| name.starts_with(prefix.as_bytes()));
         unsaved.extend(forgotten.map(|(name, _)| name));
+    }
+
+    /// Before giving up a lease, so that whoever takes over goes on from here.
+    pub fn save_for_other_nodes(&self, store: &Store) {
+        if store.is_shared() {
+            self.save(store);
+        }
     }
 
     /// A bookmark that a crash takes back only costs repeats, so this waits for no sync.

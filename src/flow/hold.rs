@@ -14,7 +14,7 @@ use tokio::sync::{Notify, watch};
 use super::{Batch, Context, Demand, Next, Outlet, Phase, Reach, expiry, jobs, state};
 use crate::clock::Time;
 use crate::message::{Ack, Custody, Envelope, Intake, Message, Settled, Ticket};
-use crate::store::{Claim, Claimed, Entry, Kind, Op, QueueId, Rank, Tables};
+use crate::store::{Claim, Claimed, Entry, Kind, Op, QueueId, Rank, Work};
 
 const MAX_CLAIM: usize = 4096;
 
@@ -93,38 +93,36 @@ impl Hold {
 
     pub fn put(&self, batch: Vec<Placed>) {
         let Some(best) = batch.iter().map(|placed| placed.order).min() else { return };
-        let (count, mut riders) = (batch.len(), Vec::new());
-        let (entries, acks): (Vec<_>, Vec<_>) = (self.context.store.sequence(count)..)
-            .zip(batch)
-            .map(|(sequence, Placed { mut envelope, order, unique })| {
-                riders.extend(envelope.ack.take_riders());
-                (
-                    Entry {
-                        rank: Rank { order, sequence },
-                        value: envelope.message.encode(),
-                        unique,
-                    },
-                    envelope.ack,
-                )
-            })
-            .unzip();
+        let count = batch.len();
+        let enter = |(sequence, Placed { envelope, order, unique })| {
+            let Envelope { message, ack } = envelope;
+            (Entry { rank: Rank { order, sequence }, value: message.encode(), unique }, ack)
+        };
+        let (entries, mut acks): (Vec<_>, Vec<_>) =
+            self.context.store.sequence(count).zip(batch).map(enter).unzip();
         let (queue, now) = (self.queue.clone(), self.context.clock.now());
         let outlet = self.release.borrow().as_ref().map(|release| release.outlet.clone());
-        let store = move |tables: &mut Tables| {
-            for entry in &entries {
-                let Some(replaced) = tables.edit(&queue, |table| table.put(entry))? else {
-                    continue;
-                };
-                outlet.iter().for_each(|outlet| outlet.count_discard("replaced"));
-                // After a crash, a message can replace itself.
-                if jobs::share_of(&replaced) != jobs::share_of(entry) {
-                    jobs::discard_stored(tables, &[replaced], "replaced", now)?;
+        let work = state::with_riders(&mut acks, move |tables| {
+            let (mut count, mut ended) = (0, Vec::new());
+            tables.edit(&queue, |table| {
+                for entry in &entries {
+                    let Some(replaced) = table.put(entry)? else { continue };
+                    count += 1;
+                    // After a crash, a message can replace itself.
+                    if jobs::share_of(&replaced) != jobs::share_of(entry) {
+                        ended.push(replaced);
+                    }
                 }
-            }
-            state::put_riders(tables, riders)?;
-            Ok(acks)
-        };
-        self.admit(count, best, store, |acks| acks.into_iter().for_each(Ack::safe));
+                Ok(())
+            })?;
+            jobs::discard_stored(tables, &ended, "replaced", now).map(|()| count)
+        });
+        self.admit(count, best, work, move |replaced| {
+            outlet
+                .iter()
+                .for_each(|outlet| (0..replaced).for_each(|_| outlet.count_discard("replaced")));
+            acks.into_iter().for_each(Ack::safe);
+        });
     }
 
     /// Runs a transaction that adds up to `count` entries, none with an order below `best`.
@@ -132,7 +130,7 @@ impl Hold {
         &self,
         count: usize,
         best: i64,
-        work: impl FnOnce(&mut Tables) -> Result<T, crate::store::Error> + Send + 'static,
+        work: impl Work<T>,
         synced: impl FnOnce(T) + Send + 'static,
     ) {
         let (shared, mut state) = (Arc::clone(&self.state), self.state.lock());
@@ -198,6 +196,7 @@ impl Hold {
         let mut intake = Intake::new(Custody::Store);
         let (mut signals, mut releases) =
             (self.context.signals.subscribe(), self.release.subscribe());
+        let mut others = self.context.store.others(&self.queue);
         self.look_again();
         while signals.borrow().phase == Phase::Running || !intake.is_idle() {
             let release = releases.borrow_and_update().clone();
@@ -207,6 +206,7 @@ impl Hold {
                 settled = intake.settled() => self.settle(&settled),
                 _ = signals.changed() => self.look_again(),
                 _ = releases.changed() => {}
+                () = others.changed() => self.expect(i64::MIN),
                 count = self.demand(release.as_deref()) => {
                     let Some(release) = release else { continue };
                     if self.release_some(&release, count, &mut intake).await.is_err() {
@@ -251,7 +251,7 @@ impl Hold {
             (state.head, state.claiming) = (None, true);
             self.context.store.claim(self.queue.clone(), claim)
         };
-        let Claimed { entries, next } = claiming.await?;
+        let Claimed { entries, next, .. } = claiming.await?;
         let mut batch = self.open(entries, intake);
         if release.ttl.is_some() {
             batch = expiry::bury_expired(batch, &release.outlet);

@@ -148,20 +148,27 @@ impl Record {
 
 /// Outcomes on their way to the store. Those that gather while it is busy share a transaction.
 #[derive(Default)]
-pub struct Ledger(Mutex<(Vec<Outcome>, Vec<Ack>)>);
+pub struct Ledger(Mutex<Option<Arc<Mutex<Gathered>>>>);
+
+type Gathered = (Vec<Outcome>, Vec<Ack>);
 
 pub fn report(context: &Context, outcome: Outcome, ack: Ack) {
-    let mut pending = context.jobs.0.lock();
-    pending.0.push(outcome);
-    pending.1.push(ack);
-    if pending.0.len() == 1 {
+    let mut open = context.jobs.0.lock();
+    let gathered = open.get_or_insert_with(|| {
+        let gathered = Arc::<Mutex<Gathered>>::default();
         let (ledger, clock) = (Arc::clone(&context.jobs), context.clock);
+        let (to_record, to_acknowledge) = (Arc::clone(&gathered), Arc::clone(&gathered));
         let work = move |tables: &mut Tables| {
-            let (outcomes, acks) = std::mem::take(&mut *ledger.0.lock());
-            record(tables, outcomes, clock.now()).map(|()| acks)
+            ledger.0.lock().take_if(|open| Arc::ptr_eq(open, &to_record));
+            record(tables, &mut to_record.lock().0, clock.now())
         };
-        context.store.transact(work, |acks| acks.into_iter().for_each(Ack::safe));
-    }
+        context.store.transact(work, move |()| {
+            let acks = std::mem::take(&mut to_acknowledge.lock().1);
+            acks.into_iter().for_each(Ack::safe);
+        });
+        gathered
+    });
+    gathered.lock().extend([(outcome, ack)]);
 }
 
 pub fn share_of(entry: &Entry) -> Option<Share> {
@@ -175,15 +182,11 @@ pub fn discard_stored(
     reason: &str,
     now: Time,
 ) -> Result<(), Error> {
-    let shares = entries.iter().filter_map(share_of);
-    record(
-        tables,
-        shares.map(|share| Outcome::new(share, Ending::Discarded, reason, "")).collect(),
-        now,
-    )
+    let discard = |share| Outcome::new(share, Ending::Discarded, reason, "");
+    record(tables, &mut Vec::from_iter(entries.iter().filter_map(share_of).map(discard)), now)
 }
 
-pub fn record(tables: &mut Tables, mut outcomes: Vec<Outcome>, now: Time) -> Result<(), Error> {
+pub fn record(tables: &mut Tables, outcomes: &mut [Outcome], now: Time) -> Result<(), Error> {
     outcomes.sort_by_key(|outcome| (outcome.share.job, outcome.share.line));
     for of_job in outcomes.chunk_by_mut(|a, b| a.share.job == b.share.job) {
         let id = of_job[0].share.job;
@@ -255,7 +258,7 @@ pub fn set_total(tables: &mut Tables, id: u128, total: u64, now: Time) -> Result
 
 pub async fn find(store: &Store, id: u128, now: Time) -> Result<Option<Job>, Error> {
     store
-        .transaction(move |tables| {
+        .consult(move |tables| {
             tables.edit(&QueueId::state(OWNER), |table| {
                 Ok(Slot::read(table, job_key(id), now)?.take())
             })
@@ -271,12 +274,12 @@ pub async fn failures(
     now: Time,
 ) -> Result<Vec<Failure>, Error> {
     let read = move |table: &mut Table<'_>| {
-        let pages = pages.into_iter().map(|page| {
+        let pages = pages.iter().map(|&page| {
             Ok(Slot::<Page>::read(table, page_key(id, page), now)?.take().unwrap_or_default())
         });
         pages.collect::<Result<Vec<_>, Error>>()
     };
-    let pages = store.transaction(|tables| tables.edit(&QueueId::state(OWNER), read)).await?;
+    let pages = store.consult(move |tables| tables.edit(&QueueId::state(OWNER), &read)).await?;
     let failed = pages
         .into_iter()
         .flatten()

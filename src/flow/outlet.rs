@@ -12,7 +12,7 @@ use crate::message::json::Scanner;
 use crate::message::{Custody, Death, Envelope, Message, Station};
 use crate::script::{Fault, Stop};
 use crate::secret;
-use crate::store::{Entry, Kind, Op, QueueId, Rank};
+use crate::store::{Entry, Kind, Op, QueueId};
 
 /// A message that has died this often is going round in circles, and is kept in the store.
 const MAX_HOPS: u32 = 8;
@@ -145,7 +145,7 @@ impl Outlet {
 
     fn keep(&self, Envelope { message, ack }: Envelope) {
         let store = self.context.store.clone();
-        let rank = Rank { order: self.context.clock.now().0, sequence: store.sequence(1) };
+        let rank = store.rank(self.context.clock.now().0);
         let entry = Entry { rank, value: message.encode(), unique: None };
         let put = vec![Op::Put(QueueId::new(Kind::Dead, self.station.pipeline()), vec![entry])];
         let must_wait = ack.custody() == Custody::Source && store.is_full(&store.summary());

@@ -57,11 +57,11 @@ impl Rendezvous {
         tables: &mut Tables,
         key: &Bytes,
         deadline: Time,
-        waiter: Bytes,
+        waiter: &Bytes,
     ) -> Result<(), Error> {
         let (slot, mut meeting) = self.read(tables, key)?;
         if let Some(signal) = &mut meeting.signal {
-            self.wake(tables, &waiter, &signal.body)?;
+            self.wake(tables, waiter, &signal.body)?;
             if signal.unclaimed.is_empty() {
                 return Ok(());
             }
@@ -82,7 +82,7 @@ impl Rendezvous {
             let is_first = unique == key;
             waiters.insert(&Entry {
                 rank: waiters.rank(deadline.0),
-                value: waiter,
+                value: waiter.clone(),
                 unique: Some(unique),
             });
             Ok(is_first)
@@ -99,8 +99,8 @@ impl Rendezvous {
         &self,
         tables: &mut Tables,
         key: &Bytes,
-        body: Bytes,
-        (sink, record, keep_until): (&Arc<str>, Bytes, Time),
+        body: &Bytes,
+        (sink, record, keep_until): (&Arc<str>, &Bytes, Time),
     ) -> Result<Signalled, Error> {
         let (slot, mut meeting) = self.read(tables, key)?;
         if meeting
@@ -113,30 +113,30 @@ impl Rendezvous {
         let mut woke_any = false;
         for number in 0..=meeting.further_waiters {
             // One whose time is up may already have been sent on as timed out, before a crash.
-            let is_waiting = |waiters: &crate::store::Table<'_>, entry: &Entry| {
-                entry.rank.order > self.now.0 && !waiters.is_leased(entry.rank)
-            };
             let taken = tables.edit(&self.waiters, |waiters| {
-                Ok(waiters
-                    .find(&waiter_key(key, number))?
-                    .filter(|entry| is_waiting(waiters, entry))
+                let waiter = waiters.find(&waiter_key(key, number))?;
+                Ok(waiter
+                    .filter(|entry| entry.rank.order > self.now.0 && !waiters.is_leased(entry.rank))
                     .inspect(|entry| waiters.remove(entry)))
             })?;
             if let Some(waiter) = taken {
-                self.wake(tables, &waiter.value, &body)?;
+                self.wake(tables, &waiter.value, body)?;
                 woke_any = true;
             }
         }
         let signal = meeting.signal.get_or_insert(Signal {
-            body,
+            body: body.clone(),
             kept_until: keep_until,
             unclaimed: Vec::new(),
         });
         signal.kept_until = keep_until;
         if !woke_any {
             let rank = tables.edit(&QueueId::new(Kind::Unclaimed, sink), |unclaimed| {
-                let entry =
-                    Entry { rank: unclaimed.rank(keep_until.0), value: record, unique: None };
+                let entry = Entry {
+                    rank: unclaimed.rank(keep_until.0),
+                    value: record.clone(),
+                    unique: None,
+                };
                 unclaimed.insert(&entry);
                 Ok(entry.rank)
             })?;

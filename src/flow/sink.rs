@@ -85,11 +85,29 @@ pub enum Sent {
     Each(Vec<Verdict>),
 }
 
+impl Sent {
+    /// For a sink that takes messages one by one: in order, up to the first that has to be tried again.
+    pub async fn in_turn<'a, F>(batch: &'a [Message], send: impl Fn(&'a Message) -> F) -> Self
+    where
+        F: Future<Output = Result<Verdict, Verdict>>,
+    {
+        let mut verdicts = Vec::new();
+        while let Some(message) =
+            batch.get(verdicts.len()).filter(|_| verdicts.last().is_none_or(Verdict::is_final))
+        {
+            verdicts.push(send(message).await.unwrap_or_else(|verdict| verdict));
+        }
+        Self::Each(verdicts)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     Delivered,
     /// Delivered, with JSON for the message to take on in this field of `ctx`.
     Answered(Box<(std::sync::Arc<str>, bytes::Bytes)>),
+    /// Delivered, with the path and the size of a file for the message to take on.
+    Downloaded(Box<(CompactString, u64)>),
     Discarded(CompactString),
     /// The destination's fault: the message waits and spends no attempt.
     Unavailable {
@@ -136,7 +154,7 @@ impl Verdict {
     }
 
     pub fn is_success(&self) -> bool {
-        matches!(self, Self::Delivered | Self::Answered(_))
+        matches!(self, Self::Delivered | Self::Answered(_) | Self::Downloaded(_))
     }
 }
 

@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 
 use super::Context;
 use crate::clock::Time;
-use crate::message::Rider;
-use crate::store::{Claim, Entry, Error, Kind, Op, QueueId, Summary, Table, Tables};
+use crate::message::{Ack, Rider};
+use crate::store::{Claim, Entry, Error, Kind, Op, QueueId, Store, Summary, Table, Tables, Work};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const SWEEP_BATCH: usize = 4096;
@@ -26,10 +26,13 @@ pub struct Slot<T> {
 }
 
 impl<T: Serialize + DeserializeOwned> Slot<T> {
-    pub fn read(table: &Table<'_>, key: Bytes, now: Time) -> Result<Self, Error> {
+    pub fn read(table: &mut Table<'_>, key: Bytes, now: Time) -> Result<Self, Error> {
         let stored = table.find(&key)?;
         let decode = |entry: &Entry| {
-            Ok((postcard::from_bytes(&entry.value).map_err(damaged)?, Time(entry.rank.order)))
+            Ok::<_, Error>((
+                postcard::from_bytes(&entry.value).map_err(damaged)?,
+                Time(entry.rank.order),
+            ))
         };
         let live =
             stored.as_ref().filter(|entry| entry.rank.order > now.0).map(decode).transpose()?;
@@ -53,16 +56,24 @@ fn damaged(error: impl std::fmt::Display) -> Error {
     Error::Damaged(format!("a stage's state cannot be read: {error}"))
 }
 
-pub fn put_riders(
-    tables: &mut Tables,
-    riders: impl IntoIterator<Item = Box<Rider>>,
-) -> Result<(), Error> {
-    for first in riders {
-        for rider in std::iter::successors(Some(&first), |rider| rider.next.as_ref()) {
-            tables.edit(&rider.queue, |table| table.put(&rider.entry))?;
+/// Adds to a transaction that stores messages what their acknowledgements have riding on them.
+pub fn with_riders<T, W: Work<T>>(acks: &mut [Ack], work: W) -> impl Work<T> + use<T, W> {
+    let riders: Vec<Box<Rider>> = acks.iter_mut().filter_map(Ack::take_riders).collect();
+    move |tables: &mut Tables<'_>| {
+        let result = work(tables)?;
+        for first in &riders {
+            for rider in std::iter::successors(Some(first), |rider| rider.next.as_ref()) {
+                tables.edit(&rider.queue, |table| table.put(&rider.entry))?;
+            }
         }
+        Ok(result)
     }
-    Ok(())
+}
+
+/// Commits `ops`, which store the messages of `acks`, and then makes those safe.
+pub fn keep(store: &Store, ops: Vec<Op>, mut acks: Vec<Ack>) {
+    let work = with_riders(&mut acks, move |tables| tables.apply(&ops));
+    store.transact(work, |()| acks.into_iter().for_each(Ack::safe));
 }
 
 /// Removes what has expired, whether or not its stage still exists. It ends with the store.

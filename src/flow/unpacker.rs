@@ -11,19 +11,23 @@ use arc_swap::ArcSwap;
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
 use super::{
     Arrival, Batch, Context, Demand, Feed, Limit, Next, Node, Outlet, Pump, Resident, Residents,
     Source, SourceError, SourceState, Watermark, hold, jobs, state, upload,
 };
+use crate::clock::Time;
 use crate::formats::{Reading, Record, Records};
-use crate::message::{Ack, Custody, Format, Message, Origin, Settled, Share, Ticket};
-use crate::store::{self, Claim, Entry, Kind, Op, QueueId, Rank, Tables};
+use crate::message::{Custody, Format, Message, Origin, Settled, Share, Ticket};
+use crate::store::{self, Claim, Entry, Holder, Kind, Op, QueueId, Rank, Tables};
 use crate::units::MIB;
 
 /// Jobs take turns, so that a small one does not wait for the end of a large one.
 const MAX_OPEN_JOBS: usize = 4;
 const CLAIM: Claim = Claim { count: 256, bytes: MIB, up_to: i64::MAX };
+/// An upload is a small entry that stands for much work, so a node leaves some for the others.
+const CLAIM_AMONG_NODES: Claim = Claim { count: 16, ..CLAIM };
 
 pub struct Unpacker {
     queue: QueueId,
@@ -52,9 +56,10 @@ impl Unpacker {
         match &mut *unpacker.pump.lock() {
             (Some(pump), _) => pump.direct(feed),
             (pump, predecessor) => {
-                let (claimed, open, unsettled, turn) = Default::default();
+                let (claimed, open, unsettled, turn, next_claim) = Default::default();
                 let (queue, reading) = (unpacker.queue.clone(), Arc::clone(&unpacker.reading));
-                let source = Parcels { queue, context, reading, claimed, open, unsettled, turn };
+                let source =
+                    Parcels { queue, context, reading, claimed, open, unsettled, turn, next_claim };
                 *pump = Some(Pump::spawn(Box::new(source), feed, predecessor.take()));
             }
         }
@@ -85,19 +90,10 @@ impl Node for Unpacker {
             value: message.encode(),
             unique: None,
         };
-        let entries = (store.sequence(batch.len())..)
-            .zip(batch.iter().map(|each| &each.message))
-            .map(entry)
-            .collect();
-        let (put, mut acks) = (
-            Op::Put(self.queue.clone(), entries),
-            Vec::from_iter(batch.into_iter().map(|each| each.ack)),
-        );
-        let riders: Vec<_> = acks.iter_mut().filter_map(Ack::take_riders).collect();
-        let work = |tables: &mut Tables| {
-            tables.stage(put).and_then(|()| state::put_riders(tables, riders))
-        };
-        store.transact(work, |()| acks.into_iter().for_each(Ack::safe));
+        let messages = batch.iter().map(|each| &each.message);
+        let entries = store.sequence(batch.len()).zip(messages).map(entry).collect();
+        let acks = batch.into_iter().map(|each| each.ack).collect();
+        state::keep(store, vec![Op::Put(self.queue.clone(), entries)], acks);
     }
 }
 
@@ -112,6 +108,7 @@ struct Parcel {
     total: u64,
     read: u64,
     safe_up_to: u64,
+    bookmark: String,
     unread: VecDeque<Arrival>,
 }
 
@@ -144,6 +141,8 @@ struct Parcels {
     unsettled: BTreeMap<u64, Unsettled>,
     /// What is being waited for. Kept here so that `next` can be cancelled.
     turn: Option<BoxFuture<'static, Result<Turn, String>>>,
+    /// The store can have parcels that are not to be had, since other nodes are reading them.
+    next_claim: Time,
 }
 
 #[async_trait]
@@ -159,6 +158,11 @@ impl Source for Parcels {
                 let turn = turn.await;
                 self.turn = None;
                 match turn.map_err(SourceError::Fatal)? {
+                    Turn::Claimed(claimed)
+                        if claimed.entries.is_empty() && context.store.is_shared() =>
+                    {
+                        self.next_claim = context.clock.now() + store::POLL;
+                    }
                     Turn::Claimed(claimed) => self.claimed.extend(claimed.entries),
                     Turn::Read(parcel, Ok(())) => self.open.push_front(parcel),
                     Turn::Read(mut parcel, Err(error)) => {
@@ -181,6 +185,7 @@ impl Source for Parcels {
             let Some(parcel) = self.open.pop_front() else {
                 if self.claimed.is_empty() {
                     let (queue, known) = (&self.queue, self.unsettled.len() as u64);
+                    context.clock.reach(Some(self.next_claim)).await;
                     context.store.until(|summary| summary.len(queue) > known).await;
                 }
                 continue;
@@ -215,6 +220,7 @@ impl Source for Parcels {
             .iter()
             .map(|entry| entry.rank)
             .chain(self.unsettled.values().map(|parcel| parcel.rank));
+        self.context.bookmarks.save_for_other_nodes(&self.context.store);
         self.context.store.tidy(vec![Op::Release(self.queue.clone(), ranks.collect())]);
     }
 }
@@ -226,17 +232,15 @@ impl Parcels {
 
     fn is_behind_the_store(&self) -> bool {
         self.context.store.len(&self.queue) > self.unsettled.len() as u64
+            && self.context.clock.now() >= self.next_claim
     }
 
     fn claim(&mut self) {
-        let claiming = self.context.store.claim(self.queue.clone(), CLAIM);
+        let claim = if self.context.store.is_shared() { CLAIM_AMONG_NODES } else { CLAIM };
+        let claiming = self.context.store.claim(self.queue.clone(), claim);
         self.turn = Some(Box::pin(async {
             claiming.await.map(Turn::Claimed).map_err(|error| error.to_string())
         }));
-    }
-
-    fn bookmark(&self, sequence: u64) -> String {
-        format!("{}/parcel {sequence}.", self.queue.owner)
     }
 
     fn begin(&mut self, entry: &Entry) {
@@ -248,8 +252,7 @@ impl Parcels {
         );
         let Some(message) = message else { return };
         let reading = self.reading.load_full();
-        let origin = Arc::new(message.meta.offspring("line", reading.format.of_records()));
-        let safe_up_to = self.context.bookmarks.get(&self.bookmark(rank.sequence));
+        let origin = Arc::new(message.meta.records(reading.format.of_records()));
         self.read_off_the_executor(Box::new(Parcel {
             rank,
             message,
@@ -258,7 +261,8 @@ impl Parcels {
             progress: Progress::Unopened,
             total: 0,
             read: 0,
-            safe_up_to,
+            safe_up_to: 0,
+            bookmark: bookmark(&self.queue, rank.sequence),
             unread: VecDeque::new(),
         }));
     }
@@ -289,7 +293,8 @@ impl Parcels {
     }
 
     fn note_progress(&mut self, sequence: u64) {
-        let (bookmark, Some(parcel)) = (self.bookmark(sequence), self.unsettled.get(&sequence))
+        let (bookmark, Some(parcel)) =
+            (bookmark(&self.queue, sequence), self.unsettled.get(&sequence))
         else {
             return;
         };
@@ -300,17 +305,28 @@ impl Parcels {
                 .into_iter()
                 .for_each(|read| self.context.bookmarks.set(&bookmark, read));
         }
-        let (remove, upload) = (Op::Remove(self.queue.clone(), vec![parcel.rank]), parcel.upload);
+        let (queue, rank, upload) = (self.queue.clone(), parcel.rank, parcel.upload);
+        let remove = Op::Remove(queue.clone(), vec![rank]);
         match upload {
-            Some(lane) => self.context.store.transact(
-                move |tables| tables.stage(remove).and_then(|()| upload::delete(tables, lane)),
-                drop,
-            ),
+            Some(lane) => {
+                let work = move |tables: &mut Tables| {
+                    // Otherwise another node has taken over, and is reading the chunks.
+                    let is_own = tables.edit(&queue, |parcels| Ok(parcels.holder(rank)))?
+                        == Holder::ThisNode;
+                    let delete = is_own.then(|| upload::delete(lane));
+                    tables.apply(&Vec::from_iter([remove.clone()].into_iter().chain(delete)))
+                };
+                self.context.store.transact(work, drop);
+            }
             None => self.context.store.tidy(vec![remove]),
         }
         self.unsettled.remove(&sequence);
         self.context.bookmarks.remove(&bookmark);
     }
+}
+
+fn bookmark(queue: &QueueId, sequence: u64) -> String {
+    format!("{}/parcel {sequence}.", queue.owner)
 }
 
 impl Parcel {
@@ -321,6 +337,9 @@ impl Parcel {
     fn records(&self, store: &store::Store) -> Box<dyn Records> {
         if let Some(lane) = self.upload() {
             return self.reading.records(upload::Reader::new(store, lane));
+        }
+        if let Some(path) = self.message.meta.download() {
+            return self.reading.records_of_file(path);
         }
         let payload = self.message.payload().cloned().unwrap_or_default();
         // After `body = body.attachment`, the text is a JSON string.
@@ -341,8 +360,8 @@ impl Parcel {
         if self.upload().is_some() {
             store.transact(move |tables| jobs::set_total(tables, share.job, total, now), drop);
         } else if total == 0 {
-            let outcome = jobs::Outcome::new(share, jobs::Ending::Discarded, "empty", "");
-            store.transact(move |tables| jobs::record(tables, vec![outcome], now), drop);
+            let outcome = move || jobs::Outcome::new(share, jobs::Ending::Discarded, "empty", "");
+            store.transact(move |tables| jobs::record(tables, &mut [outcome()], now), drop);
         }
         Ok(())
     }
@@ -350,6 +369,9 @@ impl Parcel {
     /// Reads until there is something to pass on, and a little further to find the end of a small parcel.
     fn read_on(&mut self, context: &Context) -> io::Result<()> {
         if matches!(self.progress, Progress::Unopened) {
+            let stored = context.bookmarks.fetch(&context.store, &self.bookmark);
+            let stored = Handle::current().block_on(stored).map_err(io::Error::other)?;
+            self.safe_up_to = self.safe_up_to.max(stored);
             self.count(context)?;
             self.progress = Progress::Reading(self.records(&context.store));
         }

@@ -7,7 +7,7 @@ use tokio::runtime::Handle;
 
 use super::{Context, jobs};
 use crate::message::{Message, Share};
-use crate::store::{Entry, Error, Kind, Op, QueueId, Rank, Store, Tables};
+use crate::store::{Claim, Entry, Error, Holder, Kind, Op, QueueId, Rank, Store};
 use crate::units::KIB;
 
 const CHUNK: usize = 256 * KIB;
@@ -20,6 +20,15 @@ const SEAL: Rank = Rank { order: -1, sequence: 0 };
 
 fn queue(lane: u64) -> QueueId {
     QueueId::new(Kind::Upload, OWNER).lane(lane)
+}
+
+/// The first entry of an unfinished one, leased by the node that is receiving it.
+fn marker(lane: u64) -> Rank {
+    Rank { order: -2, sequence: lane }
+}
+
+fn blank(rank: Rank) -> Vec<Entry> {
+    vec![Entry { rank, value: Bytes::new(), unique: None }]
 }
 
 fn rank(chunk: u64) -> Rank {
@@ -37,13 +46,9 @@ pub struct Upload {
 
 impl Upload {
     pub fn new(store: &Store) -> Self {
-        Self {
-            store: store.clone(),
-            lane: store.sequence(1),
-            chunks: 0,
-            buffer: Vec::new(),
-            submitted: false,
-        }
+        let lane = store.rank(0).sequence;
+        store.tidy(vec![Op::PutLeased(queue(lane), blank(marker(lane)))]);
+        Self { store: store.clone(), lane, chunks: 0, buffer: Vec::new(), submitted: false }
     }
 
     pub fn has_space(&self) -> bool {
@@ -85,50 +90,46 @@ impl Upload {
         self.submitted = true;
         let rare = message.meta.rare_mut();
         (rare.upload, rare.share) = (Some(self.lane), Some(Share::whole(id, 0)));
-        let seal = Entry { rank: SEAL, value: Bytes::new(), unique: None };
-        let parcel = Entry {
-            rank: Rank { order: 0, sequence: self.store.sequence(1) },
-            value: message.encode(),
-            unique: None,
-        };
+        let parcel = Entry { rank: self.store.rank(0), value: message.encode(), unique: None };
+        let (lane, path, now) = (self.lane, path.to_owned(), context.clock.now());
         let ops = [
-            Op::Put(queue(self.lane), vec![seal]),
-            Op::Put(QueueId::new(Kind::Unpacking, path), vec![parcel]),
+            Op::Remove(queue(lane), vec![marker(lane)]),
+            Op::Put(queue(lane), blank(SEAL)),
+            Op::Put(QueueId::new(Kind::Unpacking, &path), vec![parcel]),
         ];
-        let (path, now) = (path.to_owned(), context.clock.now());
-        let committed = self.store.transaction(move |tables| {
-            ops.into_iter().try_for_each(|op| tables.stage(op))?;
-            jobs::create(tables, id, &path, now)
+        let is_whole = self.store.transaction(move |tables| {
+            // Once this node is taken for dead, another may delete what it has received.
+            if tables.edit(&queue(lane), |chunks| Ok(chunks.holder(marker(lane))))?
+                != Holder::ThisNode
+            {
+                return tables.apply(&[ops[0].clone(), delete(lane)]).map(|()| false);
+            }
+            tables.apply(&ops)?;
+            jobs::create(tables, id, &path, now).map(|()| true)
         });
-        committed.await
+        let interrupted = || Error::Stopped("the store was out of reach during the upload".into());
+        is_whole.await?.then_some(()).ok_or_else(interrupted)
     }
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
         if !self.submitted {
-            let lane = self.lane;
-            self.store.transact(move |tables| delete(tables, lane), drop);
+            self.store.tidy(vec![delete(self.lane)]);
         }
     }
 }
 
-pub fn delete(tables: &mut Tables, lane: u64) -> Result<(), Error> {
-    tables.edit(&queue(lane), |chunks| {
-        chunks.take_ranked(SEAL)?;
-        (0..)
-            .map(|chunk| chunks.take_ranked(rank(chunk)))
-            .find(|taken| !matches!(taken, Ok(Some(_))))
-            .transpose()
-            .map(drop)
-    })
+pub fn delete(lane: u64) -> Op {
+    Op::Clear(queue(lane))
 }
 
-/// Deletes the uploads that a crash cut short. Must run before any new one starts.
+/// Deletes the uploads that a crash cut short. Must run before this node starts any.
 pub async fn delete_unfinished(store: &Store) -> Result<(), Error> {
-    for (lane, _) in store.lanes(queue(0)).await? {
-        if store.scan(queue(lane), SEAL, 1).await?.first().is_none_or(|first| first.rank != SEAL) {
-            store.transaction(move |tables| delete(tables, lane)).await?;
+    for (lane, _) in store.lanes(queue(0), 0).await?.lanes {
+        let first = store.claim(queue(lane), Claim { count: 0, bytes: 0, up_to: i64::MAX }).await?;
+        if first.next != Some(SEAL.order) && !first.is_contested {
+            store.committed(vec![delete(lane)]).await?;
         }
     }
     Ok(())

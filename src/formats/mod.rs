@@ -110,6 +110,12 @@ pub trait Records: Send {
     fn read(&mut self) -> io::Result<Option<Vec<Record>>>;
 }
 
+impl Records for Option<Record> {
+    fn read(&mut self) -> std::io::Result<Option<Vec<Record>>> {
+        Ok(self.take().map(|record| vec![record]))
+    }
+}
+
 impl Reading {
     pub const KEYS: &[&str] = &["format", "encoding", "max_size", "columns", "sheet", "delimiter"];
 
@@ -118,6 +124,17 @@ impl Reading {
             Box::new(table::Table::new(self.clone(), Box::new(input)))
         } else {
             Box::new(lines::Lines::new(self.text(input), self.max_size.0))
+        }
+    }
+
+    /// A file that cannot be opened is one faulty record.
+    pub fn records_of_file(&self, path: &str) -> Box<dyn Records> {
+        match std::fs::File::open(path) {
+            Ok(file) => self.records(file),
+            Err(error) => {
+                let fault = Some(Fault::new("failed", format!("{path}: {error}")).into());
+                Box::new(Some(Record { payload: Bytes::new(), line: 0, fault }))
+            }
         }
     }
 

@@ -10,6 +10,9 @@ use super::Format;
 use crate::clock::Time;
 use crate::store::Role;
 
+const FILE: &str = "file";
+const FILE_SIZE: &str = "file_size";
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Meta {
     pub origin: Arc<Origin>,
@@ -114,6 +117,35 @@ impl Meta {
         origin
             .facts
             .extend(own_position.map(|name| (name, Fact::Number(self.position.cast_signed()))));
+        origin
+    }
+
+    /// `meta.file`.
+    pub fn file(&self) -> Option<&str> {
+        match self.origin.facts.iter().find(|(name, _)| name == FILE) {
+            Some((_, Fact::Text(path))) => Some(path),
+            _ => None,
+        }
+    }
+
+    pub fn set_download(&mut self, path: &str, size: u64) {
+        let facts = &mut Arc::make_mut(&mut self.origin).facts;
+        facts.retain(|(name, _)| name != FILE && name != FILE_SIZE);
+        facts.extend([
+            (FILE.into(), Fact::Text(path.into())),
+            (FILE_SIZE.into(), Fact::Number(size.cast_signed())),
+        ]);
+    }
+
+    /// The file that a `download` fetched, unless this is a record decoded from it.
+    pub fn download(&self) -> Option<&str> {
+        self.file().filter(|_| self.origin.facts.iter().any(|(name, _)| name == FILE_SIZE))
+    }
+
+    /// The origin of the records that a `decode` makes of this message.
+    pub fn records(&self, format: Format) -> Origin {
+        let mut origin = self.offspring("line", format);
+        origin.facts.retain(|(name, _)| name != FILE_SIZE);
         origin
     }
 

@@ -19,6 +19,12 @@ impl Message {
         postcard::from_bytes(record)
     }
 
+    /// The key of an encoded message, found without decoding the rest.
+    pub fn key_in(record: &[u8]) -> Option<&[u8]> {
+        type Start<'a> = (Option<&'a [u8]>, Option<&'a [u8]>, Format, Option<&'a [u8]>);
+        postcard::take_from_bytes::<Start<'_>>(record).ok()?.0.3
+    }
+
     /// The form that files and listings show. It leaves out `ctx`.
     pub fn view(&self) -> View {
         let death = self.meta.death.as_deref();
@@ -86,4 +92,18 @@ fn base64(bytes: &[u8]) -> String {
 fn text_or_base64(bytes: &[u8]) -> Value {
     str::from_utf8(bytes)
         .map_or_else(|_| serde_json::json!({ "base64": base64(bytes) }), Value::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_key_is_found_in_an_encoded_message() {
+        let mut message = Message::of("{}");
+        assert_eq!(Message::key_in(&message.encode()), None);
+        message.set_payload("changed".into(), Format::Text);
+        message.key = Some("k".into());
+        assert_eq!(Message::key_in(&message.encode()), Some(&b"k"[..]));
+    }
 }

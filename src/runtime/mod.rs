@@ -4,6 +4,7 @@
 //! steps between them are rebuilt at each reload. All that can fail happens before anything changes.
 
 mod graph;
+mod nodes;
 mod pauses;
 #[cfg(test)]
 mod simulation;
@@ -69,7 +70,11 @@ impl Runtime {
         let (plan, pumps, retired, served, reloads, listeners) = Default::default();
         let (residents, pauses) = (Residents::new(&context), Pauses::load(&context.store).await?);
         let state = Mutex::new(State { plan, residents, pumps, retired, served, pauses, reloads });
-        Ok(Arc::new(Self { started: context.clock.now(), context, listeners, state }))
+        let runtime = Arc::new(Self { started: context.clock.now(), context, listeners, state });
+        if runtime.context.store.is_shared() {
+            runtime.context.spawn(Arc::clone(&runtime).follow_other_nodes());
+        }
+        Ok(runtime)
     }
 
     pub fn plan(&self) -> Arc<Plan> {

@@ -13,6 +13,7 @@ use crate::yaml;
 const PREFIX: &str = "pause/";
 
 /// By target: `true` is paused, `false` is resumed in spite of `paused: true`.
+#[derive(Clone, PartialEq)]
 pub struct Pauses(BTreeMap<String, bool>);
 
 #[derive(Debug, thiserror::Error)]

@@ -31,6 +31,8 @@ pub struct StoreStatus {
     pub bytes: u64,
     pub limit: u64,
     pub full: bool,
+    /// How many processes share it, if it is shared.
+    pub nodes: Option<u64>,
     pub error: Option<String>,
 }
 
@@ -157,6 +159,7 @@ impl Runtime {
                 bytes: survey.summary.bytes,
                 limit: store.limit(),
                 full: store.is_full(&survey.summary),
+                nodes: survey.summary.nodes,
                 error: survey.summary.write_error.clone(),
             },
             reloads,

@@ -20,6 +20,8 @@ pub enum Escape {
     Url,
     /// A value is one name in a file path.
     Path,
+    /// The same, for names that must stay as they are: one that is not a single name is an error.
+    Name,
     /// A value has no line break.
     Header,
 }
@@ -156,15 +158,18 @@ impl Template {
                 }
                 out.extend(utf8_percent_encode(value, if in_host { URL_HOST } else { URL_PART }));
             }
-            Escape::Path if value.is_empty() => {
+            Escape::Path | Escape::Name if value.is_empty() => {
                 return Err("a name in a path cannot be empty".into());
             }
-            Escape::Path if whole => {
+            Escape::Path | Escape::Name if whole => {
                 let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
                 if !Path::new(value).components().all(inside) {
                     return Err("a path from a message cannot leave the working directory".into());
                 }
                 out.push_str(value);
+            }
+            Escape::Name if only_dots || value.contains(['/', '\0']) => {
+                return Err(format!("`{value}` cannot be one name in a path"));
             }
             Escape::Path if only_dots => out.push_str(&"%2E".repeat(value.len())),
             Escape::Path => {

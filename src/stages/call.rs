@@ -48,15 +48,8 @@ impl Sink for Call {
         self.requester.route(message, false, scanner)
     }
 
-    /// Each message has a reply of its own, so a batch is so many requests in a row.
     async fn send(&self, batch: &[Message]) -> Sent {
-        let mut verdicts = Vec::new();
-        while let Some(message) =
-            batch.get(verdicts.len()).filter(|_| verdicts.last().is_none_or(Verdict::is_final))
-        {
-            verdicts.push(self.ask(message).await.unwrap_or_else(|verdict| verdict));
-        }
-        Sent::Each(verdicts)
+        Sent::in_turn(batch, |message| self.ask(message)).await
     }
 }
 

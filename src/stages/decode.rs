@@ -10,7 +10,8 @@ use crate::formats::{Format, Reading};
 use crate::script::Compiler;
 use crate::yaml::{Error, Shorthand};
 
-/// Makes a message of each record in the payload, streamed. It takes a format, or the options that
+/// Makes a message of each record in the payload, or in the file just downloaded, streamed.
+/// It takes a format, or the options that
 /// stand beside a source's connector.
 #[derive(Deserialize)]
 pub struct DecodeOptions(Shorthand<Format, Reading>);

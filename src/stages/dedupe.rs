@@ -3,6 +3,8 @@
 //! A key is *claimed* in memory while its first copy is on its way, and *marked* in the store only
 //! once that copy is safe. So a crash or a dead letter in between leaves the key free for another
 //! copy. A hold further on writes the mark in the commit that stores the message.
+//!
+//! Among nodes the claim is also a leased mark that has already expired: it stands while its node lives.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry::{Occupied, Vacant};
@@ -16,10 +18,13 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::StageOptions;
-use crate::flow::{Batch, Conveyor, Demand, Next, Node, Outlet, Resident, Site, Stage, StageKind};
+use crate::clock::Time;
+use crate::flow::{
+    Batch, Conveyor, Demand, Next, Node, Outlet, Phase, Resident, Site, Stage, StageKind,
+};
 use crate::message::{Ack, Envelope, Fate, Ledger, Settled, Ticket};
 use crate::script::{self, Compiler, Script};
-use crate::store::{Entry, Op, QueueId, Rank, Table};
+use crate::store::{self, Entry, Holder, Op, POLL, QueueId, Rank, Table};
 use crate::units::Period;
 use crate::yaml::{Error, Text};
 
@@ -93,7 +98,41 @@ struct State {
     /// The claimed keys, each with the later copies that wait for the outcome.
     claimed: HashMap<Bytes, VecDeque<Envelope>>,
     /// The first copies on their way, by the sequence number of their marks.
-    firsts: HashMap<u64, (Ack, Entry)>,
+    firsts: HashMap<u64, First>,
+}
+
+struct First {
+    upstream: Ack,
+    mark: Entry,
+    claim: Option<Rank>,
+}
+
+enum Standing {
+    /// With the entry that now claims it, among nodes.
+    Free(Option<Rank>),
+    Marked(Entry),
+    ClaimedElsewhere,
+}
+
+fn look_up(
+    marks: &mut Table<'_>,
+    key: &Bytes,
+    now: Time,
+    is_shared: bool,
+) -> Result<Standing, store::Error> {
+    Ok(match marks.find(key)? {
+        Some(mark) if mark.rank.order > now.0 => Standing::Marked(mark),
+        Some(claim) if marks.holder(claim.rank) == Holder::AnotherNode => {
+            Standing::ClaimedElsewhere
+        }
+        _ if is_shared => {
+            let claim =
+                Entry { rank: marks.rank(0), value: Bytes::new(), unique: Some(key.clone()) };
+            marks.put_leased(&claim)?;
+            Standing::Free(Some(claim.rank))
+        }
+        _ => Standing::Free(None),
+    })
 }
 
 impl Claims {
@@ -130,36 +169,43 @@ impl Claims {
         if batch.is_empty() {
             return;
         }
-        let (marks, now, own) =
-            (QueueId::state(&outlet.station.path), outlet.context.clock.now(), Arc::clone(self));
-        let look_up = move |table: &mut Table<'_>| {
-            let with_verdict =
-                |key: Bytes| Ok((table.find(&key)?.filter(|mark| mark.rank.order > now.0), key));
-            keys.into_iter().map(with_verdict).collect()
-        };
-        let looked_up =
-            outlet.context.store.transaction(move |tables| tables.edit(&marks, look_up));
+        let (store, now) = (&outlet.context.store, outlet.context.clock.now());
+        let (marks, is_shared) = (QueueId::state(&outlet.station.path), store.is_shared());
+        let looked_up = store.transaction(move |tables| {
+            tables.edit(&marks, |marks| {
+                keys.iter()
+                    .map(|key| Ok((look_up(marks, key, now, is_shared)?, key.clone())))
+                    .collect()
+            })
+        });
+        let own = Arc::clone(self);
         self.conveyor.carry(batch.len(), async move {
             own.pass_unmarked(batch, looked_up.await.unwrap_or_default())
         });
     }
 
-    fn pass_unmarked(&self, batch: Batch, keys: Vec<(Option<Entry>, Bytes)>) -> Batch {
+    fn pass_unmarked(self: &Arc<Self>, batch: Batch, keys: Vec<(Standing, Bytes)>) -> Batch {
         let (mut state, (outlet, within)) = (self.state.lock(), self.setting.lock().clone());
         let (marks, expiry) =
             (QueueId::state(&outlet.station.path), outlet.context.clock.now() + within);
-        let mut firsts = Batch::with_capacity(batch.len());
-        for ((sequence, mut envelope), (mark, key)) in
-            (outlet.context.store.sequence(batch.len())..).zip(batch).zip(keys)
+        let (mut firsts, mut undecided) = (Batch::with_capacity(batch.len()), Vec::new());
+        for ((sequence, mut envelope), (standing, key)) in
+            outlet.context.store.sequence(batch.len()).zip(batch).zip(keys)
         {
-            if let Some(mark) = mark {
-                for copy in
-                    [envelope].into_iter().chain(state.claimed.remove(&key).unwrap_or_default())
-                {
-                    discard(copy, &mark, &outlet);
+            let claim = match standing {
+                Standing::Free(claim) => claim,
+                Standing::Marked(mark) => {
+                    let copies = [envelope]
+                        .into_iter()
+                        .chain(state.claimed.remove(&key).unwrap_or_default());
+                    copies.for_each(|copy| discard(copy, &mark, &outlet));
+                    continue;
                 }
-                continue;
-            }
+                Standing::ClaimedElsewhere => {
+                    undecided.push((key, envelope));
+                    continue;
+                }
+            };
             envelope.message.meta.rare_mut().claims.push((Arc::clone(&marks.owner), key.clone()));
             let mark = Entry {
                 rank: Rank { order: expiry.0, sequence },
@@ -169,20 +215,42 @@ impl Claims {
             let stand_in =
                 self.ledger.issue(Ticket { stream: 0, position: sequence }, envelope.ack.custody());
             let stand_in = stand_in.standing_in_for(&mut envelope.ack, marks.clone(), mark.clone());
-            state.firsts.insert(sequence, (std::mem::replace(&mut envelope.ack, stand_in), mark));
+            let upstream = std::mem::replace(&mut envelope.ack, stand_in);
+            state.firsts.insert(sequence, First { upstream, mark, claim });
             firsts.push(envelope);
         }
+        if !undecided.is_empty() {
+            outlet.context.spawn(Arc::clone(self).ask_again(undecided));
+        }
         firsts
+    }
+
+    /// A stop does not wait for another node's outcome: the copies stay where they came from.
+    async fn ask_again(self: Arc<Self>, copies: Vec<(Bytes, Envelope)>) {
+        tokio::time::sleep(POLL).await;
+        let mut all = Vec::new();
+        for (key, first) in copies {
+            let later = self.state.lock().claimed.remove(&key).unwrap_or_default();
+            all.extend([first].into_iter().chain(later).map(|copy| (key.clone(), copy)));
+        }
+        let phase = self.setting.lock().0.context.signals.borrow().phase;
+        if phase == Phase::Running {
+            self.admit(all);
+        }
     }
 
     fn conclude(self: &Arc<Self>, outcomes: &[Settled]) {
         let (mut state, outlet) = (self.state.lock(), self.setting.lock().0.clone());
         let (mut marks, mut to_acknowledge, mut next_copies) = (Vec::new(), Vec::new(), Vec::new());
+        let (queue, mut ended) = (QueueId::state(&outlet.station.path), Vec::new());
         for outcome in outcomes {
-            let Some((upstream, mark)) = state.firsts.remove(&outcome.ticket.position) else {
+            let Some(First { upstream, mark, claim }) =
+                state.firsts.remove(&outcome.ticket.position)
+            else {
                 continue;
             };
             let key = mark.unique.clone().unwrap_or_default();
+            ended.extend(claim);
             // They start again, and find the key marked or free.
             next_copies.extend(
                 state.claimed.remove(&key).into_iter().flatten().map(|copy| (key.clone(), copy)),
@@ -194,12 +262,12 @@ impl Claims {
                 upstream.end(outcome.fate);
             }
         }
-        if !marks.is_empty() {
-            let put = vec![Op::Put(QueueId::state(&outlet.station.path), marks)];
+        if !(marks.is_empty() && ended.is_empty()) {
+            let ops = vec![Op::Remove(queue.clone(), ended), Op::Put(queue, marks)];
             outlet
                 .context
                 .store
-                .commit(put, || to_acknowledge.into_iter().for_each(|ack| ack.end(Fate::Safe)));
+                .commit(ops, || to_acknowledge.into_iter().for_each(|ack| ack.end(Fate::Safe)));
         }
         drop(state);
         self.admit(next_copies);

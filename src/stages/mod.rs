@@ -4,6 +4,7 @@ mod call;
 mod decode;
 mod dedupe;
 mod delay;
+mod download;
 mod lookup;
 mod priority;
 mod quota;
@@ -31,6 +32,7 @@ pub const STAGES: &[StageEntry] = &[
     entry::<quota::QuotaOptions>("quota"),
     StageEntry { makes_requests: true, ..entry::<lookup::LookupOptions>("lookup") },
     StageEntry { makes_requests: true, ..entry::<call::CallOptions>("call") },
+    StageEntry { makes_requests: true, ..entry::<download::DownloadOptions>("download") },
     entry::<decode::DecodeOptions>("decode"),
     entry::<split::SplitOptions>("split"),
 ];

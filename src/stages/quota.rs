@@ -143,19 +143,19 @@ impl Quota {
 /// Says of each charge whether it went through.
 fn settle(
     table: &mut Table<'_>,
-    charges: Vec<Charge>,
+    charges: &[Charge],
     now: Time,
     period_end: Time,
 ) -> Result<Vec<bool>, store::Error> {
     let (mut accounts, mut opened) = (HashMap::default(), Vec::new());
-    let mut charge = |Charge { account, receipt, cost, limit }| {
-        let receipt = Slot::<()>::read(table, receipt, now)?;
+    let mut charge = |Charge { account, receipt, cost, limit }: &Charge| {
+        let receipt = Slot::<()>::read(table, receipt.clone(), now)?;
         if receipt.live.is_some() {
             return Ok(true);
         }
-        let index = *accounts.entry(Bytes::clone(&account)).or_insert(opened.len());
+        let index = *accounts.entry(account.clone()).or_insert(opened.len());
         if index == opened.len() {
-            let mut slot = Slot::<f64>::read(table, account, now)?;
+            let mut slot = Slot::<f64>::read(table, account.clone(), now)?;
             opened.push((slot.live.take().unwrap_or((0.0, period_end)), slot));
         }
         let ((used, until), _) = &mut opened[index];
@@ -166,7 +166,7 @@ fn settle(
         }
         Ok(fits)
     };
-    let results = charges.into_iter().map(&mut charge).collect::<Result<_, store::Error>>()?;
+    let results = charges.iter().map(&mut charge).collect::<Result<_, store::Error>>()?;
     opened.into_iter().try_for_each(|((used, until), slot)| slot.write(table, &used, until))?;
     Ok(results)
 }
@@ -191,14 +191,14 @@ impl Node for QuotaNode {
 
     fn push(&self, batch: Batch) {
         let (outlet, now) = (self.outlet.clone(), self.outlet.context.clock.now());
-        let (charges, batch): (_, Batch) = outlet
+        let (charges, batch): (Vec<_>, Batch) = outlet
             .sift(batch, |message, scanner| self.stage.charge(message, scanner))
             .into_iter()
             .unzip();
         let (accounts, period_end) =
             (QueueId::state(&outlet.station.path), self.stage.period_end(now));
         let settled = outlet.context.store.transaction(move |tables| {
-            tables.edit(&accounts, |table| settle(table, charges, now, period_end))
+            tables.edit(&accounts, |table| settle(table, &charges, now, period_end))
         });
         self.conveyor.carry(batch.len(), async move {
             let mut kept = Batch::with_capacity(batch.len());

@@ -14,7 +14,7 @@ use crate::flow::{
 };
 use crate::message::{Ack, Envelope};
 use crate::script::{self, Compiler, Script};
-use crate::store::{Kind, QueueId, Tables};
+use crate::store::{Kind, QueueId};
 use crate::yaml::{Error, Text};
 
 /// Holds a message until a `signal` sink sends its key, whose body is then `meta.signal`, or until the
@@ -79,12 +79,11 @@ impl Node for WaitNode {
                 message.meta.due.map_or_else(|| deadline.of(message, now, scanner), Ok)?;
             Ok((key.get(message, scanner, script::to_bytes)?, deadline))
         });
-        let (mut waiters, mut acks, mut riders) = (Vec::new(), Vec::new(), Vec::new());
-        for ((key, deadline), Envelope { mut message, mut ack }) in sifted {
+        let (mut waiters, mut acks) = (Vec::new(), Vec::new());
+        for ((key, deadline), Envelope { mut message, ack }) in sifted {
             (message.meta.since, message.meta.due) = (now, Some(deadline));
             message.meta.rare.iter_mut().for_each(|rare| rare.signal = None);
             waiters.push((key, deadline, message.encode()));
-            riders.extend(ack.take_riders());
             acks.push(ack);
         }
         // A signal may be there already, so any of them could be due at once.
@@ -92,12 +91,11 @@ impl Node for WaitNode {
             return;
         };
         let rendezvous = Rendezvous::new(&self.outlet.station.path, now);
-        let work = move |tables: &mut Tables| {
-            waiters.into_iter().try_for_each(|(key, deadline, waiter)| {
-                rendezvous.wait(tables, &key, deadline, waiter)
-            })?;
-            state::put_riders(tables, riders)
-        };
+        let work = state::with_riders(&mut acks, move |tables| {
+            waiters.iter().try_for_each(|(key, deadline, waiter)| {
+                rendezvous.wait(tables, key, *deadline, waiter)
+            })
+        });
         self.hold.admit(acks.len(), earliest.0, work, |()| acks.into_iter().for_each(Ack::safe));
     }
 }

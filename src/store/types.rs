@@ -81,6 +81,7 @@ pub struct Rank {
 
 impl Rank {
     pub const FIRST: Self = Self { order: i64::MIN, sequence: 0 };
+    pub const LAST: Self = Self { order: i64::MAX, sequence: u64::MAX };
 
     pub fn successor(self) -> Self {
         Self { sequence: self.sequence.saturating_add(1), ..self }
@@ -95,6 +96,13 @@ pub struct Entry {
     pub unique: Option<Bytes>,
 }
 
+impl Entry {
+    /// What it counts for against the store's limit.
+    pub fn size(&self) -> u64 {
+        (self.value.len() + self.unique.as_ref().map_or(0, Bytes::len)) as u64
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Op {
     /// An entry whose rank is leased is overwritten, and its lease ends.
@@ -105,6 +113,8 @@ pub enum Op {
     Remove(QueueId, Vec<Rank>),
     /// Makes leased entries claimable again.
     Release(QueueId, Vec<Rank>),
+    /// Removes every entry, leased or not.
+    Clear(QueueId),
     Set(Bytes, Bytes),
     Delete(Bytes),
 }
@@ -123,6 +133,16 @@ pub struct Claimed {
     pub entries: Vec<Entry>,
     /// The order of the best entry left unleased.
     pub next: Option<i64>,
+    /// Another node has leases here. Its entries, and others of their keys, were passed over.
+    pub is_contested: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Lanes {
+    /// Those that hold anything, each with the number of entries that this node has not leased.
+    pub lanes: Vec<(u64, u64)>,
+    /// Given to the next call, it leaves out lanes that have not changed since.
+    pub edition: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -147,6 +167,8 @@ pub enum Error {
     Damaged(String),
     #[error("cannot use the data folder {0}: {1}")]
     Io(PathBuf, std::io::Error),
+    #[error("cannot use the `--store` database: {0}")]
+    Database(String),
     #[error("{0}")]
     Stopped(String),
 }

@@ -1,31 +1,89 @@
-//! The one task that touches the disk. It serves all waiting requests as a group.
+//! The one task that touches the backend. It serves all waiting requests as a group.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, watch};
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::sync::{mpsc, oneshot, watch};
 
-use super::{Error, Summary, Tables};
+use super::transaction::Transaction;
+use super::{Claim, Claimed, Entry, Error, Lanes, QueueId, Rank, Summary};
 
 const MAX_GROUP: usize = 1024;
-const WRITE_RETRY: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_secs(1);
 
-pub type Synced = Box<dyn FnOnce() + Send>;
-/// Reads and stages changes, and says what to do once they are durable.
-type Transaction = Box<dyn FnOnce(&mut Tables) -> Result<Option<Synced>, Error> + Send>;
-type Read = Box<dyn FnOnce(&mut Tables) -> Result<(), Error> + Send>;
+#[async_trait]
+pub trait Backend: Send {
+    /// Commits the group's transactions, and then answers its reads. After a passing setback it is
+    /// called again with the same group, until it succeeds.
+    async fn serve(&mut self, group: &mut Group) -> Result<(), Setback>;
+
+    /// Brings the summary up to date, and says whether that changed it.
+    fn summarise(&self, summary: &mut Summary) -> bool;
+
+    /// Waits until an empty group should be served, to hear of other nodes.
+    async fn tick(&mut self) {
+        std::future::pending::<()>().await;
+    }
+
+    async fn close(&mut self) -> Result<(), Error>;
+}
+
+pub enum Setback {
+    /// Such as a full disk, or a database that is restarting.
+    Passing(String),
+    Fatal(Error),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
+    }
+}
 
 pub enum Request {
-    Commit(Transaction),
-    Read(Read),
+    Commit(Box<dyn Transaction>),
+    Read(Read, oneshot::Sender<Answer>),
     Close,
 }
 
-pub fn spawn(tables: Tables) -> (mpsc::UnboundedSender<Request>, watch::Receiver<Summary>) {
+pub enum Read {
+    Claim(QueueId, Claim),
+    Lease(QueueId, Vec<Rank>),
+    Scan(QueueId, Rank, usize),
+    Lanes(QueueId, u64),
+    Values(String),
+}
+
+pub enum Answer {
+    Claimed(Claimed),
+    Entries(Vec<Entry>),
+    Lanes(Lanes),
+    Values(Vec<(Bytes, Bytes)>),
+}
+
+#[derive(Default)]
+pub struct Group {
+    pub transactions: Vec<Box<dyn Transaction>>,
+    /// The transactions need not be run again.
+    pub is_staged: bool,
+    pub reads: Vec<Read>,
+    /// One for each read.
+    pub answers: Vec<Answer>,
+}
+
+/// For each queue, a number that changes when another node has changed the queue.
+pub type Editions = BTreeMap<QueueId, u64>;
+
+pub fn spawn(
+    backend: Box<dyn Backend>,
+) -> (mpsc::UnboundedSender<Request>, watch::Receiver<Summary>) {
     let (sender, mut requests) = mpsc::unbounded_channel();
     let (summary, observed) = watch::channel(Summary::default());
-    publish(&summary, &tables);
+    summary.send_if_modified(|summary| backend.summarise(summary));
     tokio::spawn(async move {
-        if let Err(error) = serve(tables, &mut requests, &summary).await {
+        if let Err(error) = serve(backend, &mut requests, &summary).await {
             summary.send_modify(|summary| summary.failure = Some(error.to_string()));
         }
     });
@@ -33,111 +91,51 @@ pub fn spawn(tables: Tables) -> (mpsc::UnboundedSender<Request>, watch::Receiver
 }
 
 async fn serve(
-    tables: Tables,
+    mut backend: Box<dyn Backend>,
     requests: &mut mpsc::UnboundedReceiver<Request>,
     summary: &watch::Sender<Summary>,
 ) -> Result<(), Error> {
-    let mut worker = Box::new(Worker { tables, group: Group::default(), has_unsynced: false });
-    let mut received = Vec::new();
-    while !worker.group.closing && requests.recv_many(&mut received, MAX_GROUP).await > 0 {
-        worker.group.extend(received.drain(..));
-        loop {
-            let write_error;
-            (worker, write_error) = offload(worker, Worker::serve_group).await?;
-            summary.send_if_modified(|summary| {
-                let previous = std::mem::replace(&mut summary.write_error, write_error.clone());
-                match (&previous, &write_error) {
-                    (None, Some(error)) => tracing::error!(error, "cannot write to the store"),
-                    (Some(_), None) => tracing::info!("the store takes writes again"),
-                    _ => {}
-                }
-                previous != write_error
-            });
-            if write_error.is_none() {
-                break;
-            }
-            tokio::time::sleep(WRITE_RETRY).await;
+    let (mut received, mut is_closing) = (Vec::new(), false);
+    while !is_closing {
+        tokio::select! {
+            biased;
+            count = requests.recv_many(&mut received, MAX_GROUP) => is_closing = count == 0,
+            () = backend.tick() => {}
         }
-        publish(summary, &worker.tables);
-        worker.group.synced.drain(..).for_each(|synced| synced());
-    }
-    offload(worker, |worker| worker.tables.disk().close()).await.map(drop)
-}
-
-fn publish(summary: &watch::Sender<Summary>, tables: &Tables) {
-    summary.send_if_modified(|summary| {
-        let changed = summary.queues != *tables.totals();
-        if changed {
-            summary.queues.clone_from(tables.totals());
-            summary.bytes = summary.queues.values().map(|usage| usage.bytes).sum();
-        }
-        changed
-    });
-}
-
-/// One short blocking call for each group. A permanent one would stop a paused clock.
-async fn offload<T: Send + 'static>(
-    mut worker: Box<Worker>,
-    work: fn(&mut Worker) -> Result<T, Error>,
-) -> Result<(Box<Worker>, T), Error> {
-    let latency = worker.tables.disk().simulated_latency();
-    let run = move || work(&mut worker).map(|output| (worker, output));
-    match latency {
-        None => {
-            tokio::task::spawn_blocking(run).await.map_err(|e| Error::Stopped(e.to_string()))?
-        }
-        Some(latency) => {
-            tokio::time::sleep(latency).await;
-            run()
-        }
-    }
-}
-
-struct Worker {
-    tables: Tables,
-    group: Group,
-    has_unsynced: bool,
-}
-
-#[derive(Default)]
-struct Group {
-    transactions: Vec<Transaction>,
-    synced: Vec<Synced>,
-    reads: Vec<Read>,
-    closing: bool,
-}
-
-impl Group {
-    fn extend(&mut self, requests: impl Iterator<Item = Request>) {
-        for request in requests {
+        let (mut group, mut replies) = (Group::default(), Vec::new());
+        for request in received.drain(..) {
             match request {
-                Request::Commit(transaction) => self.transactions.push(transaction),
-                Request::Read(read) => self.reads.push(read),
-                Request::Close => self.closing = true,
+                Request::Commit(transaction) => group.transactions.push(transaction),
+                Request::Read(read, reply) => {
+                    group.reads.push(read);
+                    replies.push(reply);
+                }
+                Request::Close => is_closing = true,
             }
         }
+        while let Err(setback) = backend.serve(&mut group).await {
+            match setback {
+                Setback::Passing(error) => report(summary, Some(&error)),
+                Setback::Fatal(error) => return Err(error),
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+        report(summary, None);
+        summary.send_if_modified(|summary| backend.summarise(summary));
+        replies.into_iter().zip(group.answers).for_each(|(reply, answer)| _ = reply.send(answer));
+        group.transactions.into_iter().for_each(Transaction::finish);
     }
+    backend.close().await
 }
 
-impl Worker {
-    /// `Ok(Some(_))` is a failed write, which a full disk causes and another call may get past.
-    fn serve_group(&mut self) -> Result<Option<String>, Error> {
-        let Self { tables, group, has_unsynced } = self;
-        for transaction in group.transactions.drain(..) {
-            group.synced.extend(transaction(tables)?);
+fn report(summary: &watch::Sender<Summary>, error: Option<&str>) {
+    summary.send_if_modified(|summary| {
+        let previous = std::mem::replace(&mut summary.write_error, error.map(Into::into));
+        match (&previous, error) {
+            (None, Some(error)) => tracing::error!(error, "cannot write to the store"),
+            (Some(_), None) => tracing::info!("the store takes writes again"),
+            _ => {}
         }
-        tables.tally()?;
-        // A transaction that only read has nothing to sync, unless what it read is itself unsynced.
-        let sync = !group.synced.is_empty();
-        if tables.has_staged() || (sync && *has_unsynced) {
-            *has_unsynced = true;
-            tables.disk().create()?;
-            if let Err(error) = tables.flush(sync) {
-                return Ok(Some(error.to_string()));
-            }
-            *has_unsynced = !sync;
-        }
-        group.reads.drain(..).try_for_each(|read| read(tables))?;
-        Ok(None)
-    }
+        previous.as_deref() != error
+    });
 }

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{Request, StatusCode};
 
-use crate::connectors::tls::Tls;
-use crate::connectors::with_causes;
+use crate::causes::with_causes;
 use crate::flow::Verdict;
 use crate::message::json;
+use crate::tls::Tls;
 use crate::units::{KIB, MIB};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -131,6 +131,22 @@ impl Response {
             start.extend(chunk.iter().take(MAX_EXCERPT - start.len()));
         }
         String::from_utf8_lossy(start.trim_ascii()).into_owned()
+    }
+
+    /// The body, however long.
+    pub fn reader(self) -> impl tokio::io::AsyncRead + Unpin {
+        let broke =
+            |error: reqwest::Error| std::io::Error::other(with_causes(&error.without_url()));
+        tokio_util::io::StreamReader::new(Box::pin(futures_util::TryStreamExt::map_err(
+            self.0.bytes_stream(),
+            broke,
+        )))
+    }
+
+    /// For a server that is trusted not to overdo it.
+    #[cfg(feature = "pubsub")]
+    pub async fn bytes(self) -> Result<Bytes, Verdict> {
+        self.0.bytes().await.map_err(|_| Verdict::failed("the reply broke off"))
     }
 
     pub async fn read(self) -> Result<Reply, Verdict> {

@@ -12,7 +12,7 @@ mod source;
 
 pub use client::{Client, DEFAULT_TIMEOUT};
 pub use listener::Listeners;
-pub use request::{Requester, encode_body, parse_method, parse_url};
+pub use request::{Requester, StatusKind, encode_body, parse_method, parse_url};
 pub use sink::HttpOptions;
 pub use source::HttpSourceOptions;
 

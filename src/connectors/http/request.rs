@@ -11,11 +11,11 @@ use serde::Deserialize;
 
 use super::HttpOptions;
 use super::client::{Client, DEFAULT_TIMEOUT, Response};
-use crate::connectors::tls::Tls;
 use crate::flow::{Route, SinkDefaults, Verdict};
 use crate::message::json::Scanner;
 use crate::message::{Death, Format, Message};
 use crate::script::{self, Compiler, Escape, Script, Stop, Template};
+use crate::tls::Tls;
 use crate::units::parse_duration;
 use crate::yaml::Error;
 
@@ -181,41 +181,33 @@ impl Requester {
         batch: Option<Bytes>,
         scanner: &mut Scanner,
     ) -> Result<Request, Stop> {
-        let mut url = self
+        let url = self
             .fixed_url
             .clone()
             .map_or_else(|| self.url.parse(message, scanner, parse_url), Ok)?;
-        let method = self.method.parse(message, scanner, parse_method)?;
-        let mut headers = HeaderMap::new();
-        headers.extend(
-            take_credentials(&mut url).map(|value| (reqwest::header::AUTHORIZATION, value)),
-        );
+        let mut request = self.head(url, message, scanner)?;
+        let has_body =
+            self.body.is_some() || !matches!(*request.method(), Method::GET | Method::HEAD);
         if message.meta.death.is_some() && batch.is_none() {
             let facts = message
                 .headers
                 .iter()
                 .filter(|header| header.name.starts_with(Death::HEADER_PREFIX));
-            headers.extend(facts.filter_map(|header| {
-                Some((
-                    HeaderName::try_from(header.name.as_str()).ok()?,
-                    HeaderValue::from_bytes(header.value.bytes()?).ok()?,
-                ))
-            }));
+            for header in facts {
+                let value =
+                    header.value.bytes().and_then(|value| HeaderValue::from_bytes(value).ok());
+                if let Some((name, value)) =
+                    HeaderName::try_from(header.name.as_str()).ok().zip(value)
+                {
+                    request.headers_mut().entry(name).or_insert(value);
+                }
+            }
         }
-        let has_body = self.body.is_some() || !matches!(method, Method::GET | Method::HEAD);
-        let mut request = Request::new(method, url);
         if has_body {
             let (body, content_type) =
                 batch.map_or_else(|| self.body(message, scanner), |array| Ok((array, JSON)))?;
-            headers.insert(CONTENT_TYPE, content_type);
+            request.headers_mut().entry(CONTENT_TYPE).or_insert(content_type);
             *request.body_mut() = Some(body.into());
-        }
-        for (name, template) in &self.headers {
-            let parse = |text: &str| {
-                HeaderValue::from_bytes(text.as_bytes())
-                    .map_err(|_| format!("`{name}` has a control character"))
-            };
-            headers.insert(name, template.parse(message, scanner, parse)?);
         }
         let timeout = self
             .timeout
@@ -223,6 +215,29 @@ impl Requester {
             .map(|timeout| timeout.parse(message, scanner, parse_duration))
             .transpose()?;
         *request.timeout_mut() = Some(timeout.unwrap_or(DEFAULT_TIMEOUT));
+        Ok(request)
+    }
+
+    /// A request with the method and the headers, and neither body nor timeout.
+    pub fn head(
+        &self,
+        mut url: Url,
+        message: &Message,
+        scanner: &mut Scanner,
+    ) -> Result<Request, Stop> {
+        let method = self.method.parse(message, scanner, parse_method)?;
+        let mut headers = HeaderMap::new();
+        headers.extend(
+            take_credentials(&mut url).map(|value| (reqwest::header::AUTHORIZATION, value)),
+        );
+        for (name, template) in &self.headers {
+            let parse = |text: &str| {
+                HeaderValue::from_bytes(text.as_bytes())
+                    .map_err(|_| format!("`{name}` has a control character"))
+            };
+            headers.insert(name, template.parse(message, scanner, parse)?);
+        }
+        let mut request = Request::new(method, url);
         *request.headers_mut() = headers;
         Ok(request)
     }

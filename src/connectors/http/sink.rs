@@ -7,12 +7,12 @@ use async_trait::async_trait;
 use serde::Deserialize;
 
 use super::request::{JSON, Requester, StatusKind};
-use crate::connectors::tls::TlsOptions;
 use crate::connectors::{Output, SinkOptions, SinkUse};
 use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::{self, Document, Scanner};
 use crate::script::{Compiler, ScriptOptions, Stop};
+use crate::tls::TlsOptions;
 use crate::yaml::{Error, Text};
 
 /// Sends one request per message or, with `batch`, a JSON array. Redirects are never followed.
@@ -20,21 +20,21 @@ use crate::yaml::{Error, Text};
 #[serde(deny_unknown_fields)]
 pub struct HttpOptions {
     /// Template. Values are percent-encoded, unless one is the whole URL.
-    pub(super) url: Text,
+    pub url: Text,
     /// Template. Default: `POST`.
-    pub(super) method: Option<Text>,
+    pub method: Option<Text>,
     /// Templates. The message's own headers are not sent.
     #[serde(default)]
-    pub(super) headers: BTreeMap<String, Text>,
+    pub headers: BTreeMap<String, Text>,
     /// Rhai giving the body: text as it is, anything else as JSON. Default: the payload.
-    pub(super) body: Option<ScriptOptions>,
+    pub body: Option<ScriptOptions>,
     /// Template; for the whole exchange. Default: 30s.
-    pub(super) timeout: Option<Text>,
+    pub timeout: Option<Text>,
     /// What a status (`404`) or a class (`4xx`) means: `ok`, `unavailable`, `failed` or `rejected`.
     #[serde(default)]
-    pub(super) status: BTreeMap<String, StatusKind>,
+    pub status: BTreeMap<String, StatusKind>,
     /// A private authority or a client certificate, for `https`.
-    pub(super) tls: Option<TlsOptions>,
+    pub tls: Option<TlsOptions>,
 }
 
 impl SinkOptions for HttpOptions {

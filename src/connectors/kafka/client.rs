@@ -8,8 +8,8 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, ClientContext};
 use serde::Deserialize;
 
-use crate::connectors::tls::{Tls, TlsOptions};
 use crate::secret::Secret;
+use crate::tls::{Tls, TlsOptions};
 use crate::yaml::Error;
 
 /// Properties that would break a promise, or that an option already sets.

@@ -18,12 +18,12 @@ use serde::Deserialize;
 use tokio::sync::oneshot;
 
 use super::client::{self, Cluster, Complaints, Sasl};
-use crate::connectors::tls::TlsOptions;
 use crate::connectors::{Output, SinkOptions, SinkUse};
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
 use crate::script::{self, Compiler, Escape, Script, Template};
+use crate::tls::TlsOptions;
 use crate::yaml::{Error, Text};
 
 const REACH_TIMEOUT: Duration = Duration::from_secs(3);

@@ -10,12 +10,12 @@ use tokio::sync::oneshot;
 
 use super::client::{self, Cluster, Sasl};
 use super::consumer::{self, News, Shared};
-use crate::connectors::tls::TlsOptions;
 use crate::connectors::{Input, SourceOptions, SourcePlan, SourceSetup};
 use crate::flow::{Arrival, Limit, Source, SourceError};
 use crate::formats::Reading;
 use crate::message::Settled;
 use crate::script::Compiler;
+use crate::tls::TlsOptions;
 use crate::yaml::Error;
 
 /// Reads as a member of a consumer group. An offset is committed once every message before it is safe.

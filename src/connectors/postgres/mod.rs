@@ -1,6 +1,5 @@
 //! PostgreSQL, as a sink and for `lookup`.
 
-mod connect;
 mod parameter;
 
 use std::sync::Arc;
@@ -8,18 +7,19 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use connect::Database;
 use futures_util::future::join_all;
 use parameter::Parameter;
 use serde::Deserialize;
 
-use super::tls::TlsOptions;
 use super::{Output, SinkOptions, SinkUse};
+use crate::causes::with_causes;
+use crate::database::Database;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::{self, Scanner};
 use crate::script::{Compiler, Script, Stop};
 use crate::secret::Secret;
+use crate::tls::TlsOptions;
 use crate::yaml::{Error, Shorthand, Text};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -176,7 +176,7 @@ impl Sink for Statement {
 /// By the class of the error's SQLSTATE.
 fn classify(error: &tokio_postgres::Error) -> Verdict {
     let Some(refusal) = error.as_db_error() else {
-        let text = format!("PostgreSQL: {}", super::with_causes(error));
+        let text = format!("PostgreSQL: {}", with_causes(error));
         // The client itself refuses a wrong number of parameters.
         return if text.contains("parameter") {
             Verdict::rejected(text)

@@ -10,8 +10,8 @@ use lapin::{Channel, Connection, ConnectionProperties, DefaultConnectionBuilder,
 use serde::Deserialize;
 
 use super::properties;
-use crate::connectors::tls::{Tls, TlsOptions};
 use crate::secret::Secret;
+use crate::tls::{Tls, TlsOptions};
 use crate::yaml::Error;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -12,13 +12,13 @@ use serde::Deserialize;
 use super::broker::{Broker, DELAYED_EXCHANGE, Declare, Name, short};
 use super::properties;
 use super::publish::{Publication, Publisher};
-use crate::connectors::tls::TlsOptions;
 use crate::connectors::{Output, SinkOptions, SinkUse};
 use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
 use crate::script::{Compiler, Escape, Stop, Template};
 use crate::secret::Secret;
+use crate::tls::TlsOptions;
 use crate::units::parse_duration;
 use crate::yaml::{Error, Text};
 

@@ -18,13 +18,13 @@ use serde::Deserialize;
 
 use super::broker::{Broker, Declare, Name, describe};
 use super::properties;
-use crate::connectors::tls::TlsOptions;
 use crate::connectors::{Input, SourceOptions, SourcePlan, SourceSetup};
 use crate::flow::{Arrival, Limit, Source, SourceError};
 use crate::formats::Reading;
 use crate::message::{Fact, Message, Settled, Ticket};
 use crate::script::Compiler;
 use crate::secret::Secret;
+use crate::tls::TlsOptions;
 use crate::yaml::Error;
 
 const DEFAULT_PREFETCH: u16 = 256;

@@ -19,7 +19,7 @@ use crate::flow::{Batch, Context, Phase, Route, Signals, Verdict, hold};
 use crate::message::json::Scanner;
 use crate::message::{Envelope, Message};
 use crate::script::{self, Stop};
-use crate::store::{Claim, Claimed, Kind, QueueId, Rank};
+use crate::store::{Claim, Claimed, Kind, Lanes, POLL, QueueId, Rank};
 use crate::units::KIB;
 
 const MIN_CHUNK: usize = 64;
@@ -31,8 +31,7 @@ const HOUSEKEEPING: Duration = Duration::from_millis(100);
 pub enum Event {
     Landed(u64, Vec<Verdict>),
     Loaded(LaneId, Claimed),
-    /// The lanes that the store has, with their numbers of unleased messages.
-    Surveyed(Vec<(u64, u64)>),
+    Surveyed(Lanes),
     Allowed(usize),
     StoreStopped,
 }
@@ -72,7 +71,9 @@ pub struct Dispatcher {
     signals: Signals,
     retired: bool,
     /// Until the store has said which keys are parked, sending anything could overtake them.
-    surveying: bool,
+    surveys: usize,
+    /// Of the last survey.
+    edition: u64,
     unseen: usize,
     last_housekeeping: Time,
 }
@@ -94,7 +95,8 @@ impl Dispatcher {
             alarm: None,
             probe_due: None,
             retired: false,
-            surveying: false,
+            surveys: 0,
+            edition: 0,
             unseen: 0,
             last_housekeeping: now,
             context,
@@ -107,6 +109,7 @@ impl Dispatcher {
 
     pub async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         let (clock, mut signals) = (self.context.clock, self.context.signals.subscribe());
+        let mut others = self.context.store.others(&self.parking.queue(LaneId(0)));
         signals.mark_changed();
         self.survey();
         self.warm_up();
@@ -132,10 +135,15 @@ impl Dispatcher {
                     let Some(command) = command else { return };
                     self.obey(command);
                 }
+                () = others.changed() => self.survey_since(self.edition),
                 () = clock.reach(self.alarm) => self.now = clock.now(),
             }
             while let Ok(command) = commands.try_recv() {
                 self.obey(command);
+            }
+            // News that came before these messages must be heeded before they are sent.
+            if others.have_changed() {
+                self.survey_since(self.edition);
             }
             self.advance();
             _busy = (!self.flights.is_empty()).then(|| self.context.intakes.token());
@@ -165,14 +173,15 @@ impl Dispatcher {
         match event {
             Event::Landed(flight, verdicts) => self.land(flight, verdicts),
             Event::Loaded(lane, claimed) => self.receive_chunk(lane, claimed),
-            Event::Surveyed(lanes) => {
-                self.surveying = false;
-                for (lane, _) in lanes.into_iter().filter(|&(_, unleased)| unleased > 0) {
-                    self.parking.wake_by(
-                        LaneId(lane),
-                        self.now,
-                        self.waiting.has_lane(LaneId(lane)),
-                    );
+            Event::Surveyed(Lanes { lanes, edition }) => {
+                (self.surveys, self.edition) = (self.surveys - 1, self.edition.max(edition));
+                let waiting = lanes.into_iter().filter(|&(_, unleased)| unleased > 0);
+                for lane in waiting.map(|(lane, _)| LaneId(lane)) {
+                    if lane.is_ordered() && self.parking.has(lane) {
+                        self.parking.extend(lane, self.now);
+                    } else {
+                        self.parking.wake_by(lane, self.now, self.waiting.has_lane(lane));
+                    }
                 }
             }
             Event::Allowed(left) => {
@@ -194,14 +203,17 @@ impl Dispatcher {
     }
 
     fn survey(&mut self) {
-        let (store, queue) = (self.context.store.clone(), self.parking.queue(LaneId(0)));
-        if store.len(&queue) > 0 {
-            self.surveying = true;
-            let survey = async move {
-                store.lanes(queue).await.map_or(Event::StoreStopped, Event::Surveyed)
-            };
-            self.events.push(survey.boxed());
+        if self.context.store.len(&self.parking.queue(LaneId(0))) > 0 {
+            self.survey_since(0);
         }
+    }
+
+    fn survey_since(&mut self, edition: u64) {
+        let (store, queue) = (self.context.store.clone(), self.parking.queue(LaneId(0)));
+        let survey = async move { store.lanes(queue, edition).await };
+        self.surveys += 1;
+        self.events
+            .push(survey.map(|lanes| lanes.map_or(Event::StoreStopped, Event::Surveyed)).boxed());
     }
 
     fn warm_up(&self) {
@@ -237,7 +249,7 @@ impl Dispatcher {
         let mut scanner = Scanner::default();
         let stalled = self.shared_gate() != Gate::Free;
         for (sequence, Envelope { mut message, ack }) in
-            (self.context.store.sequence(batch.len())..).zip(batch)
+            self.context.store.sequence(batch.len()).zip(batch)
         {
             (message.meta.attempts, message.meta.due, message.meta.since) = (0, None, self.now);
             if stalled {
@@ -277,9 +289,11 @@ impl Dispatcher {
         }
     }
 
-    fn receive_chunk(&mut self, lane: LaneId, Claimed { entries, next }: Claimed) {
+    fn receive_chunk(&mut self, lane: LaneId, Claimed { entries, next, is_contested }: Claimed) {
+        let rest = next.map(|order| if lane.is_ordered() { self.now } else { Time(order) });
+        // What another node has may come back, and until it is gone the key's messages queue behind it.
         self.parking
-            .loaded(lane, next.map(|order| if lane.is_ordered() { self.now } else { Time(order) }));
+            .loaded(lane, rest.into_iter().chain(is_contested.then_some(self.now + POLL)).min());
         let (queue, mut scanner) = (self.parking.queue(lane), Scanner::default());
         for entry in entries {
             let Some(message) = hold::decode(&queue, &entry.value) else { continue };
@@ -308,7 +322,7 @@ impl Dispatcher {
             self.park_everything();
         } else if paused {
             self.return_chunks(self.now);
-        } else if !self.surveying {
+        } else if self.surveys == 0 {
             self.keep_house();
             self.launch_flights();
         }

@@ -81,8 +81,11 @@ impl Dispatcher {
             },
             Verdict::Answered(answer) => {
                 item.message.remember(&answer.0, &answer.1);
-                (item.message.meta.attempts, item.message.meta.due) = (0, None);
-                answered.push(self.envelope(item));
+                answered.push(self.send_on(item));
+            }
+            Verdict::Downloaded(file) => {
+                item.message.meta.set_download(&file.0, file.1);
+                answered.push(self.send_on(item));
             }
             Verdict::Discarded(reason) => {
                 let envelope = self.envelope(item);
@@ -210,6 +213,11 @@ impl Dispatcher {
     pub fn bury(&mut self, item: Item, fault: &Fault) {
         let envelope = self.envelope(item);
         self.target.outlet.bury(envelope, fault);
+    }
+
+    fn send_on(&mut self, mut item: Item) -> Envelope {
+        (item.message.meta.attempts, item.message.meta.due) = (0, None);
+        self.envelope(item)
     }
 
     fn envelope(&mut self, item: Item) -> Envelope {

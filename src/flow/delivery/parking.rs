@@ -13,7 +13,7 @@ use super::waiting::{Backing, Item, LaneId, Slip};
 use crate::clock::Time;
 use crate::flow::{Context, state};
 use crate::message::{Ack, Message};
-use crate::store::{Entry, Op, QueueId, Rank, Tables};
+use crate::store::{Entry, Op, QueueId, Rank};
 
 /// Past this many parked keys, the sink pushes back.
 const MAX_LANES: usize = 250_000;
@@ -156,7 +156,7 @@ impl Parking {
         if self.changes.lanes.is_empty() {
             return;
         }
-        let Changes { lanes, mut acks } = std::mem::take(&mut self.changes);
+        let Changes { lanes, acks } = std::mem::take(&mut self.changes);
         let mut ops = Vec::new();
         for (lane, LaneChanges { removed, shadowed, put, released }) in lanes {
             let queue = || self.queue(lane);
@@ -168,13 +168,7 @@ impl Parking {
         if acks.is_empty() {
             self.context.store.tidy(ops);
         } else {
-            let riders: Vec<_> = acks.iter_mut().filter_map(Ack::take_riders).collect();
-            let store = |tables: &mut Tables| {
-                ops.into_iter()
-                    .try_for_each(|op| tables.stage(op))
-                    .and_then(|()| state::put_riders(tables, riders))
-            };
-            self.context.store.transact(store, |()| acks.into_iter().for_each(Ack::safe));
+            state::keep(&self.context.store, ops, acks);
         }
     }
 

@@ -16,9 +16,9 @@ use valve::{Backlog, Setting, Valve};
 use super::StageOptions;
 use crate::clock::Time;
 use crate::flow::{Batch, Demand, Next, Node, Outlet, Reach, Site, Stage, StageKind, state};
-use crate::message::{Ack, Custody, Envelope};
+use crate::message::{Custody, Envelope};
 use crate::script::{self, Compiler, Script};
-use crate::store::{Entry, Kind, Rank, Tables};
+use crate::store::{self, Entry, Kind, Op, Rank, Table};
 use crate::units::Rate;
 use crate::yaml::{Error, Text};
 
@@ -61,6 +61,13 @@ struct Pace {
     burst: u32,
 }
 
+struct Bill {
+    lane: u64,
+    wanted: usize,
+    /// As far as this node knows.
+    paid_until: Time,
+}
+
 impl Pace {
     fn credit(self) -> Duration {
         self.gap.saturating_mul(self.burst - 1)
@@ -71,7 +78,26 @@ impl Pace {
     }
 
     fn allowed(self, paid_until: Time, now: Time) -> usize {
-        1 + now.since(self.next_turn(paid_until)).div_duration_f64(self.gap) as usize
+        let turn = self.next_turn(paid_until);
+        if turn > now { 0 } else { 1 + now.since(turn).div_duration_f64(self.gap) as usize }
+    }
+
+    /// Pays for as many of `wanted` as may go now. The payment is an entry of the stage's state, which
+    /// expires when the key is paid up. Returns how many, and how far the key is then paid for.
+    fn pay(
+        self,
+        payments: &mut Table<'_>,
+        bill: &Bill,
+        now: Time,
+    ) -> Result<(usize, Time), store::Error> {
+        let key = bill.lane.to_be_bytes();
+        let stored = payments.take(&key)?.map_or(Time(0), |payment| Time(payment.rank.order));
+        let paid_until = stored.max(bill.paid_until);
+        let count = self.allowed(paid_until, now).min(bill.wanted);
+        let paid_until = paid_until + self.gap.saturating_mul(count as u32);
+        let (rank, unique) = (payments.rank(paid_until.0), Some(key.to_vec().into()));
+        payments.insert(&Entry { rank, value: bytes::Bytes::new(), unique });
+        Ok((count, paid_until))
     }
 }
 
@@ -116,7 +142,7 @@ impl Node for ThrottleNode {
 
     fn push(&self, batch: Batch) {
         let (context, valve) = (&self.outlet.context, &self.valve);
-        let mut keyed = self.outlet.sift(batch, |message, scanner| {
+        let keyed = self.outlet.sift(batch, |message, scanner| {
             let key = self
                 .stage
                 .key
@@ -125,27 +151,16 @@ impl Node for ThrottleNode {
                 .transpose()?;
             Ok(xxhash_rust::xxh3::xxh3_64(&key.unwrap_or_default()))
         });
-        let (now, first_sequence) = (context.clock.now(), context.store.sequence(keyed.len()));
-        let put = |(sequence, (lane, envelope)): (u64, &mut (u64, Envelope))| {
-            envelope.message.meta.since = now;
-            let rank = Rank { order: envelope.message.meta.urgency.unwrap_or(0), sequence };
-            (
-                valve.queue.lane(*lane),
-                Entry { rank, value: envelope.message.encode(), unique: None },
-            )
+        let (now, count) = (context.clock.now(), keyed.len());
+        let put = |(sequence, (lane, Envelope { mut message, ack })): (u64, (u64, Envelope))| {
+            message.meta.since = now;
+            let rank = Rank { order: message.meta.urgency.unwrap_or(0), sequence };
+            let entry = Entry { rank, value: message.encode(), unique: None };
+            (Op::Put(valve.queue.lane(lane), vec![entry]), ack, lane)
         };
-        let entries: Vec<_> = (first_sequence..).zip(&mut keyed).map(put).collect();
-        let riders: Vec<_> =
-            keyed.iter_mut().filter_map(|(_, envelope)| envelope.ack.take_riders()).collect();
-        let (lanes, acks): (Vec<_>, Vec<_>) =
-            keyed.into_iter().map(|(lane, envelope)| (lane, envelope.ack)).unzip();
-        let work = move |tables: &mut Tables| {
-            entries.iter().try_for_each(|(lane, entry)| {
-                tables.edit(lane, |table| table.put(entry).map(drop))
-            })?;
-            state::put_riders(tables, riders)
-        };
-        context.store.transact(work, |()| acks.into_iter().for_each(Ack::safe));
+        let (ops, acks, lanes): (_, _, Vec<_>) =
+            context.store.sequence(count).zip(keyed).map(put).collect();
+        state::keep(&context.store, ops, acks);
         valve.backlog.send_modify(|backlog| backlog.messages += lanes.len());
         valve.arrivals.lock().extend(lanes);
         valve.arrived.notify_one();

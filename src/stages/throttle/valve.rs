@@ -8,11 +8,11 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use super::{CATCH_UP, Pace};
+use super::{Bill, CATCH_UP, Pace};
 use crate::clock::Time;
 use crate::flow::{Batch, Context, Demand, Next, Outlet, Phase, Reach, Resident, decode};
 use crate::message::{Custody, Envelope, Intake, Settled, Ticket};
-use crate::store::{self, Claim, Entry, Kind, Op, QueueId, Rank};
+use crate::store::{self, Claim, Claimed, Entry, Kind, Op, QueueId, Rank};
 
 const MAX_RELEASE: usize = 1024;
 
@@ -61,6 +61,7 @@ impl Valve {
             waiting,
             turns,
             leased,
+            edition: 0,
         };
         context.spawn_intake(async { _ = task.run().await });
         valve
@@ -71,11 +72,13 @@ struct Task {
     valve: Arc<Valve>,
     context: Arc<Context>,
     intake: Intake,
-    /// The lanes with a backlog: how long it is, and how far the lane is paid for, if that is known.
-    waiting: HashMap<u64, (usize, Option<Time>)>,
+    /// The lanes with a backlog: how long it is, and how far the lane is known to be paid for.
+    waiting: HashMap<u64, (usize, Time)>,
     turns: BTreeSet<(Time, u64)>,
     /// The order of each message on its way, by sequence number.
     leased: HashMap<u64, i64>,
+    /// Of the last survey.
+    edition: u64,
 }
 
 impl Task {
@@ -83,13 +86,13 @@ impl Task {
         let (valve, clock) = (Arc::clone(&self.valve), self.context.clock);
         let (mut signals, mut settings) =
             (self.context.signals.subscribe(), valve.setting.subscribe());
-        let mut surveyed_at = None;
+        let (mut surveyed_at, mut others) = (None, self.context.store.others(&valve.queue));
         loop {
             let current = signals.borrow_and_update().clone();
             if current.phase != Phase::Running && self.intake.is_idle() {
                 return Ok(());
             } else if surveyed_at.replace(current.store_edits) != Some(current.store_edits) {
-                self.survey().await?;
+                self.survey(0).await?;
             }
             let is_open = current.phase == Phase::Running
                 && !current.is_paused(&valve.queue.owner)
@@ -112,6 +115,7 @@ impl Task {
                 settled = self.intake.settled() => self.remove(&settled),
                 _ = signals.changed() => {}
                 _ = settings.changed() => self.turns = self.waiting.keys().map(|&lane| (Time(0), lane)).collect(),
+                () = others.changed() => self.survey(self.edition).await?,
                 Some((room, setting)) = demand => self.release(&setting, room.min(MAX_RELEASE)).await?,
                 () = valve.arrived.notified() => {}
             }
@@ -123,26 +127,30 @@ impl Task {
     fn note_waiting(&mut self, lane: u64, count: usize) {
         let enter = || {
             self.turns.insert((self.context.clock.now(), lane));
-            (0, None)
+            (0, self.context.clock.now())
         };
         self.waiting.entry(lane).or_insert_with(enter).0 += count;
     }
 
-    /// Finds what is in the store that did not come through `push`, or has gone from it.
-    async fn survey(&mut self) -> Result<(), store::Error> {
-        let lanes = self.context.store.lanes(self.valve.queue.clone()).await?;
-        let known: usize = self.waiting.drain().map(|(_, (count, _))| count).sum();
-        self.turns.clear();
-        lanes
-            .iter()
-            .filter(|(_, count)| *count > 0)
-            .for_each(|&(lane, count)| self.note_waiting(lane, count as usize));
-        let found: usize = self.waiting.values().map(|(count, _)| count).sum();
+    /// Finds what is in the store that did not come through `push`, and counts anew what did.
+    async fn survey(&mut self, since: u64) -> Result<(), store::Error> {
+        let found = self.context.store.lanes(self.valve.queue.clone(), since).await?;
+        let (mut before, mut after) = (0, 0);
+        for (lane, count) in found.lanes.into_iter().filter(|&(_, count)| count > 0) {
+            before += self.waiting.get_mut(&lane).map_or(0, |(known, _)| std::mem::take(known));
+            after += count as usize;
+            self.note_waiting(lane, count as usize);
+        }
+        self.edition = found.edition;
+        self.count_backlog(after, before);
+        Ok(())
+    }
+
+    fn count_backlog(&self, come: usize, gone: usize) {
         self.valve.backlog.send_modify(|backlog| {
             *backlog =
-                Backlog { messages: backlog.messages + found - known, lanes: self.waiting.len() }
+                Backlog { messages: backlog.messages + come - gone, lanes: self.waiting.len() };
         });
-        Ok(())
     }
 
     async fn release(
@@ -159,11 +167,10 @@ impl Task {
                 .inspect(|turn| _ = self.turns.remove(turn))
         });
         let lanes: Vec<_> = due.take(most_lanes).map(|(_, lane)| lane).collect();
-        self.load_payments(&lanes, now).await?;
 
         let (mut claims, mut lanes_left) = (Vec::new(), lanes.len());
         for lane in lanes {
-            let Some((count, Some(paid_until))) = self.waiting.get_mut(&lane) else { continue };
+            let Some((count, paid_until)) = self.waiting.get_mut(&lane) else { continue };
             *paid_until = (*paid_until).max(Time(now.0 - CATCH_UP.as_micros() as i64));
             if pace.next_turn(*paid_until) > now {
                 self.turns.insert((pace.next_turn(*paid_until), lane));
@@ -181,24 +188,29 @@ impl Task {
             lanes_left -= 1;
         }
 
-        let (mut batch, mut payments, mut gone) = (Batch::new(), Vec::new(), 0);
-        for claimed in join_all(claims).await {
-            let (lane, claimed) = claimed?;
-            let Some((count, Some(paid_until))) = self.waiting.remove(&lane) else { continue };
-            let paid_until = paid_until + pace.gap.saturating_mul(claimed.entries.len() as u32);
-            let left = claimed.next.map_or(0, |_| count.saturating_sub(claimed.entries.len()));
+        let claims: Vec<_> = join_all(claims).await.into_iter().collect::<Result<_, _>>()?;
+        let grants = self.pay(*pace, &claims, now).await?;
+
+        let (mut batch, mut unpaid, mut gone) = (Batch::new(), Vec::new(), 0);
+        for ((lane, mut claimed), (granted, paid_until)) in claims.into_iter().zip(grants) {
+            let Some((count, _)) = self.waiting.remove(&lane) else { continue };
+            let refused = Vec::from_iter(claimed.entries.drain(granted..).map(|entry| entry.rank));
+            let has_more = claimed.next.is_some() || !refused.is_empty();
+            let left = if has_more { count.saturating_sub(granted) } else { 0 };
             if left > 0 {
-                self.waiting.insert(lane, (left, Some(paid_until)));
+                self.waiting.insert(lane, (left, paid_until));
                 self.turns.insert((pace.next_turn(paid_until).max(now), lane));
             }
             gone += count - left;
-            payments.push((lane, paid_until));
+            unpaid.extend(
+                (!refused.is_empty()).then(|| Op::Release(self.valve.queue.lane(lane), refused)),
+            );
             batch.extend(claimed.entries.into_iter().filter_map(|entry| self.open(lane, &entry)));
         }
-        self.save_payments(payments);
-        self.valve.backlog.send_modify(|backlog| {
-            *backlog = Backlog { messages: backlog.messages - gone, lanes: self.waiting.len() }
-        });
+        if !unpaid.is_empty() {
+            self.context.store.tidy(unpaid);
+        }
+        self.count_backlog(0, gone);
         outlet.passed(batch.len());
         // A reload during the claims must not send these down the old graph.
         let current = self.valve.setting.borrow().clone();
@@ -218,38 +230,29 @@ impl Task {
         self.intake.budget_left() / mean.unwrap_or(1).max(1) as usize + 1
     }
 
-    /// A lane's payment is an entry of the stage's state that expires when the lane is paid up.
-    async fn load_payments(&mut self, lanes: &[u64], now: Time) -> Result<(), store::Error> {
-        let unknown: Vec<_> = lanes
-            .iter()
-            .copied()
-            .filter(|lane| matches!(self.waiting.get(lane), Some((_, None))))
-            .collect();
-        if unknown.is_empty() {
-            return Ok(());
-        }
-        let queue = QueueId::state(&self.valve.queue.owner);
-        let find = |table: &mut store::Table<'_>| {
-            unknown.into_iter().map(|lane| Ok((lane, table.find(&lane.to_be_bytes())?))).collect()
+    /// The store has the last word: an earlier run, or another node, may have spent the turn.
+    async fn pay(
+        &self,
+        pace: Pace,
+        claims: &[(u64, Claimed)],
+        now: Time,
+    ) -> Result<Vec<(usize, Time)>, store::Error> {
+        let bill = |&(lane, ref claimed): &(u64, Claimed)| Bill {
+            lane,
+            wanted: claimed.entries.len(),
+            paid_until: self.waiting.get(&lane).map_or(now, |&(_, paid_until)| paid_until),
         };
-        let found: Vec<_> =
-            self.context.store.transaction(move |tables| tables.edit(&queue, find)).await?;
-        for (lane, payment) in found {
-            let paid_until = payment.map_or(now, |entry| now.max(Time(entry.rank.order)));
-            self.waiting.entry(lane).and_modify(|(_, known)| *known = Some(paid_until));
+        let (bills, queue) =
+            (Vec::from_iter(claims.iter().map(bill)), QueueId::state(&self.valve.queue.owner));
+        if bills.is_empty() {
+            return Ok(Vec::new());
         }
-        Ok(())
-    }
-
-    fn save_payments(&self, payments: Vec<(u64, Time)>) {
-        let store = &self.context.store;
-        let entry = |(sequence, (lane, paid_until)): (u64, (u64, Time))| Entry {
-            rank: Rank { order: paid_until.0, sequence },
-            value: bytes::Bytes::new(),
-            unique: Some(lane.to_be_bytes().to_vec().into()),
-        };
-        let entries = (store.sequence(payments.len())..).zip(payments).map(entry).collect();
-        store.tidy(vec![Op::Put(QueueId::state(&self.valve.queue.owner), entries)]);
+        let paying = self.context.store.consult(move |tables| {
+            tables.edit(&queue, |payments| {
+                bills.iter().map(|bill| pace.pay(payments, bill, now)).collect()
+            })
+        });
+        paying.await
     }
 
     fn open(&mut self, lane: u64, entry: &Entry) -> Option<Envelope> {

@@ -47,13 +47,20 @@ pub async fn mutual_tls() -> String {
     format!("{{ ca: {folder}/ca.pem, cert: {folder}/client.pem, key: {folder}/client.key }}")
 }
 
-struct Peer {
+/// The URL of a new, empty schema, for `--store`.
+pub async fn new_store() -> String {
+    let schema = unique("store").replace('-', "_");
+    services(&["tool", "postgres", &format!("CREATE SCHEMA {schema}")]).await;
+    format!("{}?options=-csearch_path%3D{schema}", variable("POSTGRES_URL"))
+}
+
+pub struct Peer {
     child: Child,
     replies: Lines<BufReader<ChildStdout>>,
 }
 
 impl Peer {
-    fn start(arguments: &[&str]) -> Self {
+    pub fn start(arguments: &[&str]) -> Self {
         let mut child = services_command(arguments)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -62,7 +69,7 @@ impl Peer {
         Self { replies: BufReader::new(child.stdout.take().unwrap()).lines(), child }
     }
 
-    async fn ask(&mut self, action: &str, name: &str, mut request: Value) -> Value {
+    pub async fn ask(&mut self, action: &str, name: &str, mut request: Value) -> Value {
         (request["do"], request["name"]) = (action.into(), name.into());
         self.child
             .stdin

@@ -4,12 +4,16 @@ pub mod brokers;
 pub mod jobs;
 pub mod process;
 mod proxy;
+mod pubsub;
+mod pulsar;
 mod service;
 
 use std::time::{Duration, Instant};
 
 pub use process::{Humpyard, Project};
 pub use proxy::Proxy;
+pub use pubsub::PubSub;
+pub use pulsar::Pulsar;
 use serde_json::Value;
 pub use service::{Reply, Service};
 

@@ -136,8 +136,12 @@ impl Project {
     }
 
     pub async fn start_with(&self, options: &str) -> Humpyard {
+        self.start_on("pipelines", options).await
+    }
+
+    pub async fn start_on(&self, path: &str, options: &str) -> Humpyard {
         Humpyard::ready(
-            self.command(&format!("run pipelines --admin 127.0.0.1:0 --log-format json {options}")),
+            self.command(&format!("run {path} --admin 127.0.0.1:0 --log-format json {options}")),
         )
         .await
     }

@@ -42,6 +42,26 @@ impl From<Value> for Reply {
 }
 
 impl Reply {
+    pub fn text(body: &'static str) -> Self {
+        Self(body.into_response())
+    }
+
+    /// A body that starts, and then fails.
+    pub fn broken_off() -> Self {
+        let parts = [Ok("the start"), Err(std::io::Error::other("cut"))];
+        let slowly =
+            futures_util::StreamExt::then(futures_util::stream::iter(parts), async |part| {
+                tokio::task::yield_now().await;
+                part
+            });
+        Self(axum::body::Body::from_stream(slowly).into_response())
+    }
+
+    pub fn status(mut self, status: u16) -> Self {
+        *self.0.status_mut() = StatusCode::from_u16(status).unwrap();
+        self
+    }
+
     pub fn header(mut self, name: &'static str, value: &str) -> Self {
         self.0.headers_mut().insert(name, value.parse().unwrap());
         self

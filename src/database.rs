@@ -1,21 +1,19 @@
-//! A pool of connections, made when first needed.
+//! A pool of connections to PostgreSQL, made when first needed.
 
 use std::time::Duration;
 
 use deadpool_postgres::{Manager, Object, Pool, PoolError};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::sync::OnceCell;
 use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode};
 
-use crate::connectors::tls::{Tls, TlsOptions};
-use crate::connectors::with_causes;
+use crate::causes::with_causes;
 use crate::secret::Secret;
+use crate::tls::{Tls, TlsOptions};
 use crate::yaml::Error;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const SILENCE: Duration = Duration::from_secs(15);
 const MAX_CONNECTIONS: usize = 8;
 
 pub struct Database {
@@ -31,6 +29,8 @@ impl Database {
             .expose()
             .replace("sslmode=verify-full", "sslmode=require")
             .replace("sslmode=verify-ca", "sslmode=require");
+        let (url, tls_in_url) = take_tls_files(url);
+        let tls = tls.or(tls_in_url.map(TlsOptions::Long));
         let invalid = || {
             Error::new("`url` is not a PostgreSQL URL")
                 .help("write postgres://USER:PASSWORD@HOST:5432/DATABASE")
@@ -52,6 +52,8 @@ impl Database {
         if config.get_application_name().is_none() {
             config.application_name("humpyard");
         }
+        // Without these, a connection across a broken network hangs for a quarter of an hour.
+        config.keepalives_idle(SILENCE / 3).tcp_user_timeout(SILENCE);
         Ok(Self { config, tls: tls.unwrap_or_default(), pool: OnceCell::new() })
     }
 
@@ -71,7 +73,7 @@ impl Database {
             SslMode::Disable => Manager::new(self.config.clone(), tokio_postgres::NoTls),
             _ => Manager::new(
                 self.config.clone(),
-                tokio_postgres_rustls::MakeRustlsConnect::new(self.tls_config()?),
+                tokio_postgres_rustls::MakeRustlsConnect::new(self.tls.client_config()?),
             ),
         };
         let builder = Pool::builder(manager)
@@ -79,29 +81,23 @@ impl Database {
             .runtime(deadpool_postgres::Runtime::Tokio1);
         Ok(builder.create_timeout(Some(CONNECT_TIMEOUT)).build()?)
     }
+}
 
-    fn tls_config(&self) -> anyhow::Result<rustls::ClientConfig> {
-        let pem = self.tls.read().map_err(anyhow::Error::msg)?;
-        let certificates = |pem: &str| {
-            CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>()
+/// Takes libpq's `sslrootcert`, `sslcert` and `sslkey` out of a URL, since the driver refuses them.
+fn take_tls_files(url: String) -> (String, Option<Tls>) {
+    let Some((base, query)) = url.split_once('?') else { return (url, None) };
+    let mut tls = Tls::default();
+    let is_other = |pair: &&str| {
+        let (file, value) = match pair.split_once('=') {
+            Some(("sslrootcert", value)) => (&mut tls.ca, value),
+            Some(("sslcert", value)) => (&mut tls.cert, value),
+            Some(("sslkey", value)) => (&mut tls.key, value),
+            _ => return true,
         };
-        let provider = rustls::crypto::aws_lc_rs::default_provider().into();
-        let builder = rustls::ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?;
-        let builder = match &pem.ca {
-            Some(ca) => {
-                let mut roots = rustls::RootCertStore::empty();
-                certificates(ca)?.into_iter().try_for_each(|certificate| roots.add(certificate))?;
-                builder.with_root_certificates(roots)
-            }
-            None => builder.with_platform_verifier()?,
-        };
-        Ok(match &pem.identity {
-            Some((cert, key)) => builder.with_client_auth_cert(
-                certificates(cert)?,
-                PrivateKeyDer::from_pem_slice(key.as_bytes())?,
-            )?,
-            None => builder.with_no_client_auth(),
-        })
-    }
+        *file =
+            Some(percent_encoding::percent_decode_str(value).decode_utf8_lossy().as_ref().into());
+        false
+    };
+    let query = query.split('&').filter(is_other).collect::<Vec<_>>().join("&");
+    (format!("{base}?{query}"), Some(tls).filter(|tls| *tls != Tls::default()))
 }

@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls_platform_verifier::BuilderVerifierExt;
 use serde::Deserialize;
 
 use crate::yaml::{Error, Shorthand};
@@ -49,5 +52,30 @@ impl Tls {
             path.as_ref().map(read).transpose()
         };
         Ok(Pem { ca: read(&self.ca)?, identity: read(&self.cert)?.zip(read(&self.key)?) })
+    }
+
+    pub fn client_config(&self) -> anyhow::Result<rustls::ClientConfig> {
+        let pem = self.read().map_err(anyhow::Error::msg)?;
+        let certificates = |pem: &str| {
+            CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>()
+        };
+        let provider = rustls::crypto::aws_lc_rs::default_provider().into();
+        let builder = rustls::ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?;
+        let builder = match &pem.ca {
+            Some(ca) => {
+                let mut roots = rustls::RootCertStore::empty();
+                certificates(ca)?.into_iter().try_for_each(|certificate| roots.add(certificate))?;
+                builder.with_root_certificates(roots)
+            }
+            None => builder.with_platform_verifier()?,
+        };
+        Ok(match &pem.identity {
+            Some((cert, key)) => builder.with_client_auth_cert(
+                certificates(cert)?,
+                PrivateKeyDer::from_pem_slice(key.as_bytes())?,
+            )?,
+            None => builder.with_no_client_auth(),
+        })
     }
 }

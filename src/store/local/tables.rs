@@ -11,36 +11,55 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::{Buf, Bytes};
 
-use super::disk::Writes;
+use super::disk::{Disk, Writes};
 use super::queue::{self, Queue};
-use super::table::{Staged, Table};
-use super::{Claim, Claimed, Disk, Entry, Error, Op, QueueId, Rank, Usage};
+use super::rows::{Staged, StagedQueue};
+use crate::store::transaction::{Draft, Rows};
+use crate::store::worker::{Answer, Read};
+use crate::store::{Claimed, Entry, Error, Lanes, QueueId, Rank, Sequence, Usage};
 
 const QUEUE: &[u8] = b"q";
 const VALUE: &[u8] = b"k";
 const SEQUENCE: &[u8] = b"s";
 
-pub struct Tables {
+pub struct Queues {
     staged: Staged,
     queues: BTreeMap<QueueId, Queue>,
     /// Usage by owner and kind, lanes added up.
     totals: BTreeMap<QueueId, Usage>,
     /// The queues changed since the last tally, with their usage then.
     edited: Vec<(QueueId, Usage)>,
-    sequence: Arc<AtomicU64>,
+    pub sequence: Arc<Sequence>,
 }
 
-impl Tables {
-    pub fn load(disk: Box<dyn Disk>, sequence: Arc<AtomicU64>) -> Result<Self, Error> {
-        let damaged = |what| Error::Damaged(format!("{what} cannot be read"));
-        if let Some(mut next) = disk.get(SEQUENCE)? {
-            let next = next.try_get_u64().map_err(|_| damaged("the sequence number"))?;
-            sequence.store(next, Ordering::Relaxed);
+impl Draft for Queues {
+    fn edit(&mut self, id: &QueueId, edit: &mut dyn FnMut(&mut dyn Rows)) {
+        let queue = match self.queues.get_mut(id) {
+            Some(queue) => queue,
+            None => {
+                let queue = Queue::new(self.sequence.next(), Usage::default());
+                self.queues.entry(id.clone()).or_insert(queue)
+            }
+        };
+        if !std::mem::replace(&mut queue.is_edited, true) {
+            self.edited.push((id.clone(), queue.usage));
         }
+        edit(&mut StagedQueue { staged: &mut self.staged, queue });
+    }
+
+    fn set(&mut self, key: &Bytes, value: Option<Bytes>) {
+        self.staged.writes.insert([VALUE, key].concat().into(), value);
+    }
+}
+
+impl Queues {
+    pub fn load(disk: Box<dyn Disk>) -> Result<Self, Error> {
+        let damaged = |what| Error::Damaged(format!("{what} cannot be read"));
+        let next = disk.get(SEQUENCE)?.map(|mut next| next.try_get_u64()).transpose();
+        let next = next.map_err(|_| damaged("the sequence number"))?.unwrap_or(1);
         let (mut queues, mut totals) = (BTreeMap::new(), BTreeMap::<_, Usage>::new());
         for pair in disk.range(starting_with(QUEUE)) {
             let (number, id, usage): (u64, QueueId, Usage) =
@@ -55,7 +74,7 @@ impl Tables {
             queues,
             totals,
             edited: Vec::new(),
-            sequence,
+            sequence: Sequence::starting_at(next).into(),
         })
     }
 
@@ -65,52 +84,6 @@ impl Tables {
 
     pub fn totals(&self) -> &BTreeMap<QueueId, Usage> {
         &self.totals
-    }
-
-    /// Reads do not see a staged operation until it is flushed.
-    pub fn stage(&mut self, op: Op) -> Result<(), Error> {
-        match op {
-            Op::Put(id, entries) => self
-                .edit(&id, |table| entries.iter().try_for_each(|entry| table.put(entry).map(drop))),
-            Op::PutLeased(id, entries) => {
-                self.edit(&id, |table| entries.iter().try_for_each(|entry| table.put_leased(entry)))
-            }
-            Op::Remove(id, ranks) => self.edit(&id, |table| {
-                ranks.into_iter().for_each(|rank| table.remove_leased(rank));
-                Ok(())
-            }),
-            Op::Release(id, ranks) => self.edit(&id, |table| {
-                ranks.into_iter().for_each(|rank| table.queue.release(rank));
-                Ok(())
-            }),
-            Op::Set(key, value) => {
-                self.staged.writes.insert([VALUE, &key].concat().into(), Some(value));
-                Ok(())
-            }
-            Op::Delete(key) => {
-                self.staged.writes.insert([VALUE, &key].concat().into(), None);
-                Ok(())
-            }
-        }
-    }
-
-    /// Reads and changes one queue. What it reads includes all that is staged.
-    pub fn edit<T>(
-        &mut self,
-        id: &QueueId,
-        edit: impl FnOnce(&mut Table<'_>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let queue = match self.queues.get_mut(id) {
-            Some(queue) => queue,
-            None => {
-                let number = self.sequence.fetch_add(1, Ordering::Relaxed);
-                self.queues.entry(id.clone()).or_insert(Queue::new(number, Usage::default()))
-            }
-        };
-        if !std::mem::replace(&mut queue.is_edited, true) {
-            self.edited.push((id.clone(), queue.usage));
-        }
-        edit(&mut Table { staged: &mut self.staged, queue, sequence: &self.sequence })
     }
 
     /// Brings the list of queues up to date with the edits. Must come before a flush or a read.
@@ -148,19 +121,36 @@ impl Tables {
     /// Writes what is staged. After an error it is still staged, for the next try.
     pub fn flush(&mut self, sync: bool) -> Result<(), Error> {
         let Staged { disk, writes } = &mut self.staged;
-        let next = self.sequence.load(Ordering::Relaxed).to_be_bytes();
+        let next = self.sequence.tick().to_be_bytes();
         writes.insert(SEQUENCE.into(), Some(Bytes::copy_from_slice(&next)));
         disk.write(writes, sync)?;
         writes.clear();
         Ok(())
     }
 
-    pub fn claim(&mut self, id: &QueueId, claim: Claim) -> Result<Claimed, Error> {
-        let Some(queue) = self.queues.get_mut(id) else { return Ok(Claimed::default()) };
-        queue.claim(&*self.staged.disk, claim)
+    /// Reads do not see a staged change until it is flushed.
+    pub fn answer(&mut self, read: &Read) -> Result<Answer, Error> {
+        let disk = &*self.staged.disk;
+        Ok(match read {
+            Read::Claim(id, claim) => Answer::Claimed(match self.queues.get_mut(id) {
+                Some(queue) => queue.claim(disk, *claim)?,
+                None => Claimed::default(),
+            }),
+            Read::Scan(id, from, count) => Answer::Entries(match self.queues.get_mut(id) {
+                Some(queue) => queue.scan(disk, *from, *count)?,
+                None => Vec::new(),
+            }),
+            Read::Lease(id, ranks) => Answer::Entries(self.lease(id, ranks)?),
+            Read::Lanes(id, _) => {
+                let lanes = self.queues.range(id.lane(0)..=id.lane(u64::MAX));
+                let lanes = lanes.map(|(id, queue)| (id.lane, queue.unleased())).collect();
+                Answer::Lanes(Lanes { lanes, edition: 0 })
+            }
+            Read::Values(prefix) => Answer::Values(self.values(prefix.as_bytes())?),
+        })
     }
 
-    pub fn lease(&mut self, id: &QueueId, ranks: &[Rank]) -> Result<Vec<Entry>, Error> {
+    fn lease(&mut self, id: &QueueId, ranks: &[Rank]) -> Result<Vec<Entry>, Error> {
         let mut entries = Vec::new();
         let Some(queue) = self.queues.get_mut(id) else { return Ok(entries) };
         for &rank in ranks {
@@ -175,17 +165,7 @@ impl Tables {
         Ok(entries)
     }
 
-    pub fn scan(&mut self, id: &QueueId, from: Rank, count: usize) -> Result<Vec<Entry>, Error> {
-        let Some(queue) = self.queues.get_mut(id) else { return Ok(Vec::new()) };
-        queue.scan(&*self.staged.disk, from, count)
-    }
-
-    pub fn lanes(&self, id: &QueueId) -> Vec<(u64, u64)> {
-        let lanes = self.queues.range(id.lane(0)..=id.lane(u64::MAX));
-        lanes.map(|(id, queue)| (id.lane, queue.unleased())).collect()
-    }
-
-    pub fn values(&self, prefix: &[u8]) -> Result<Vec<(Bytes, Bytes)>, Error> {
+    fn values(&self, prefix: &[u8]) -> Result<Vec<(Bytes, Bytes)>, Error> {
         let prefix = [VALUE, prefix].concat();
         let pairs = self.staged.disk.range(starting_with(&prefix));
         pairs.map(|pair| pair.map(|(key, value)| (key.slice(prefix.len()..), value))).collect()

@@ -19,8 +19,8 @@ use fjall::compaction::Leveled;
 use fjall::config::{BlockSizePolicy, FilterPolicy, PartitioningPolicy};
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
 
-use super::disk::{Pairs, Writes};
-use super::{Disk, Error};
+use super::disk::{Disk, Pairs, Writes};
+use crate::store::Error;
 
 const FORMAT_VERSION: u32 = 1;
 const WRITE_COUNT: &[u8] = b"w";

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::Error;
+use crate::store::Error;
 
 /// Keys with their new values; `None` deletes.
 pub type Writes = BTreeMap<Bytes, Option<Bytes>>;

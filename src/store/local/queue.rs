@@ -10,7 +10,8 @@ use bytes::{Buf, BufMut, Bytes};
 use foldhash::HashMap;
 
 use super::census::Census;
-use super::{Claim, Claimed, Disk, Entry, Error, Rank, Usage};
+use super::disk::Disk;
+use crate::store::{Claim, Claimed, Entry, Error, MAX_PAGE_BYTES, Rank, Usage};
 
 /// Past this many entries behind the cursor, the cursor goes back instead.
 const MAX_BEHIND: usize = if cfg!(test) { 8 } else { 16_384 };
@@ -40,7 +41,7 @@ pub struct Lease {
 impl Lease {
     pub fn of(entry: &Entry) -> Self {
         let unique = entry.unique.as_deref().map(Bytes::copy_from_slice);
-        Self { bytes: size(entry), unique }
+        Self { bytes: entry.size(), unique }
     }
 }
 
@@ -65,7 +66,7 @@ impl Queue {
 
     pub fn add(&mut self, entry: &Entry) {
         self.usage.len += 1;
-        self.usage.bytes += size(entry);
+        self.usage.bytes += entry.size();
         self.floor = self.floor.min(entry.rank);
         self.offer(entry.rank);
     }
@@ -123,7 +124,6 @@ impl Queue {
     }
 
     pub fn scan(&mut self, disk: &dyn Disk, from: Rank, count: usize) -> Result<Vec<Entry>, Error> {
-        const MAX_PAGE_BYTES: usize = 8 << 20;
         let (mut page, mut bytes) = (Vec::new(), 0);
         for entry in self.entries_from(disk, from.max(self.floor)).take(count) {
             let entry = entry?;
@@ -144,7 +144,7 @@ impl Queue {
         disk: &'d dyn Disk,
         from: Rank,
     ) -> impl Iterator<Item = Result<Entry, Error>> + use<'d> {
-        let end = self.key(Rank { order: i64::MAX, sequence: u64::MAX });
+        let end = self.key(Rank::LAST);
         disk.range(self.key(from)..end).map(|pair| {
             let (key, value) = pair?;
             decode(rank_of(&key)?, value)
@@ -175,11 +175,6 @@ impl Queue {
         .concat()
         .into()
     }
-}
-
-/// What an entry counts for against the store's limit.
-pub fn size(entry: &Entry) -> u64 {
-    (entry.value.len() + entry.unique.as_ref().map_or(0, Bytes::len)) as u64
 }
 
 pub fn rank_of(key: &[u8]) -> Result<Rank, Error> {

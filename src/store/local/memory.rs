@@ -8,8 +8,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::disk::{Pairs, Writes};
-use super::{Disk, Error};
+use super::disk::{Disk, Pairs, Writes};
+use crate::store::Error;
 
 /// Clones share their content, so a test can keep one across "restarts".
 #[derive(Clone, Default)]

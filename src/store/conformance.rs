@@ -1,4 +1,4 @@
-//! The store's queues against a plain sorted map, on every disk.
+//! The store against a plain sorted map, on every backend.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use super::memory::MemoryDisk;
-use super::{Claim, Claimed, Disk, Embedded, Entry, Kind, Op, QueueId, Rank, Store, Usage};
+use super::{Claim, Claimed, Embedded, Entry, Kind, Op, QueueId, Rank, Store, Usage};
 
 #[derive(Default)]
 struct Model {
@@ -34,6 +34,19 @@ impl Model {
         claimed
     }
 
+    fn take(&mut self, unique: &Bytes) -> Option<Entry> {
+        let mut taken =
+            self.entries.extract_if(.., |_, (entry, _)| entry.unique.as_ref() == Some(unique));
+        taken.next().map(|(_, (entry, _))| entry)
+    }
+
+    fn take_ranked(&mut self, rank: Rank) -> Option<Entry> {
+        self.entries
+            .extract_if(rank..=rank, |_, (_, leased)| !*leased)
+            .next()
+            .map(|(_, (entry, _))| entry)
+    }
+
     fn some(&self, rng: &mut Rng, leased: bool) -> Vec<Rank> {
         let ranks = self.entries.iter().filter(|(_, entry)| entry.1 == leased && rng.bool());
         ranks.map(|(&rank, _)| rank).collect()
@@ -49,7 +62,7 @@ impl Model {
 }
 
 fn random_entry(rng: &mut Rng, rank: Rank) -> Entry {
-    let value = std::iter::repeat_with(|| rng.u8(..)).take(rank.sequence as usize % 40).collect();
+    let value = (0..rng.usize(..40)).map(|_| rng.u8(..)).collect();
     Entry {
         rank,
         value,
@@ -57,20 +70,20 @@ fn random_entry(rng: &mut Rng, rank: Rank) -> Entry {
     }
 }
 
-async fn agrees_with_the_model(seed: u64, steps: usize, open: impl Fn() -> Box<dyn Disk>) {
+async fn agrees_with_the_model(seed: u64, steps: usize, open: impl AsyncFn() -> Store) {
     let mut rng = Rng::with_seed(seed);
     let base = QueueId::new(Kind::Parked, "pipeline/sink");
     let mut models = [Model::default(), Model::default()];
-    let mut store = Store::open(open(), u64::MAX).unwrap();
+    let (mut store, mut values) = (open().await, BTreeMap::new());
     for step in 0..steps {
         let lane = rng.usize(..models.len());
         let (queue, model) = (base.lane(lane as u64), &mut models[lane]);
         let context = format!("seed {seed}, step {step}");
-        match rng.u8(..100) {
+        match rng.u8(..112) {
             0..30 => {
                 let entries: Vec<_> = (0..rng.usize(..12))
                     .map(|_| {
-                        let rank = Rank { order: rng.i64(-5..5), sequence: store.sequence(1) };
+                        let rank = store.rank(rng.i64(-5..5));
                         random_entry(&mut rng, rank)
                     })
                     .collect();
@@ -118,14 +131,51 @@ async fn agrees_with_the_model(seed: u64, steps: usize, open: impl Fn() -> Box<d
                 let page = store.scan(queue, from, 10).await.unwrap();
                 assert!(page.into_iter().eq(model.from(from).take(10)), "{context}");
                 let all: Vec<_> = models.iter().flat_map(|model| model.from(Rank::FIRST)).collect();
-                let bytes = all.iter().map(super::queue::size).sum();
+                let bytes = all.iter().map(Entry::size).sum();
                 store.committed(Vec::new()).await.unwrap();
                 let usage = store.summary().queues.get(&base).copied().unwrap_or_default();
                 assert_eq!(usage, Usage { len: all.len() as u64, bytes }, "{context}");
             }
+            98..104 => {
+                let unique = Bytes::from(vec![7; 40 * rng.usize(..3)]);
+                let rank = model.entries.keys().nth(rng.usize(..8)).copied().unwrap_or(Rank::FIRST);
+                let expected = (model.take(&unique), model.take_ranked(rank));
+                let taken = store.transaction(move |tables| {
+                    tables
+                        .edit(&queue, |table| Ok((table.take(&unique)?, table.take_ranked(rank)?)))
+                });
+                assert_eq!(taken.await.unwrap(), expected, "{context}");
+            }
+            104..107 => {
+                let waiting =
+                    |model: &Model| model.entries.values().filter(|entry| !entry.1).count() as u64;
+                let lanes = (0..).zip(&models).filter(|(_, model)| !model.entries.is_empty());
+                let expected = Vec::from_iter(lanes.map(|(lane, model)| (lane, waiting(model))));
+                assert_eq!(store.lanes(queue, 0).await.unwrap().lanes, expected, "{context}");
+            }
+            107..109 => {
+                let (name, value) =
+                    (Bytes::from(vec![b'a'; rng.usize(..3)]), Bytes::from(context.clone()));
+                let key = [b"v/", &name[..]].concat().into();
+                store.tidy(vec![Op::Set("v0".into(), value.clone())]);
+                if rng.bool() {
+                    values.insert(name, value.clone());
+                    store.tidy(vec![Op::Set(key, value)]);
+                } else {
+                    values.remove(&name);
+                    store.tidy(vec![Op::Delete(key)]);
+                }
+                let mut stored = store.values("v/".into()).await.unwrap();
+                stored.sort();
+                assert!(stored.into_iter().eq(values.clone()), "{context}");
+            }
+            109 => {
+                model.entries.clear();
+                store.tidy(vec![Op::Clear(queue)]);
+            }
             _ => {
                 store.close().await;
-                store = Store::open(open(), u64::MAX).unwrap();
+                store = open().await;
                 let entries = models.iter_mut().flat_map(|model| model.entries.values_mut());
                 entries.for_each(|(_, leased)| *leased = false);
             }
@@ -138,7 +188,10 @@ async fn agrees_with_the_model(seed: u64, steps: usize, open: impl Fn() -> Box<d
 async fn queues_in_memory_agree_with_the_model() {
     for seed in 0..100 {
         let disk = MemoryDisk::default();
-        agrees_with_the_model(seed, 400, || Box::new(disk.clone())).await;
+        agrees_with_the_model(seed, 400, async || {
+            Store::open(Box::new(disk.clone()), u64::MAX).unwrap()
+        })
+        .await;
     }
 }
 
@@ -146,6 +199,20 @@ async fn queues_in_memory_agree_with_the_model() {
 async fn queues_on_disk_agree_with_the_model() {
     for seed in 0..3 {
         let folder = tempfile::tempdir().unwrap();
-        agrees_with_the_model(seed, 400, || Box::new(Embedded::open(folder.path()).unwrap())).await;
+        agrees_with_the_model(seed, 400, async || {
+            Store::open(Box::new(Embedded::open(folder.path()).unwrap()), u64::MAX).unwrap()
+        })
+        .await;
+    }
+}
+
+#[cfg(feature = "postgres")]
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn queues_in_postgres_agree_with_the_model() {
+    for seed in 0..5 {
+        let database = super::shared::TestDatabase::new().await;
+        let join = async || Store::join(database.database(), |_| None, u64::MAX).await.unwrap();
+        agrees_with_the_model(seed, 400, join).await;
     }
 }

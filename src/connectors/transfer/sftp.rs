@@ -1,0 +1,170 @@
+//! Files on an SFTP server.
+
+use std::time::Duration;
+
+use russh_sftp::client::SftpSession;
+use russh_sftp::client::error::Error;
+use russh_sftp::client::fs::Metadata;
+use russh_sftp::protocol::{OpenFlags, StatusCode};
+
+use super::local::{self, Partial};
+use super::location::Login;
+use super::ssh::Sessions;
+use super::{Stamp, partial_name};
+use crate::clock::Time;
+use crate::flow::Verdict;
+
+pub struct Sftp {
+    sessions: Sessions,
+    patience: Duration,
+}
+
+fn stamp(metadata: &Metadata) -> Stamp {
+    Stamp {
+        size: metadata.len(),
+        modified: Time::from_millis(1000 * i64::from(metadata.mtime.unwrap_or(0))),
+    }
+}
+
+fn is_missing(error: &Error) -> bool {
+    matches!(error, Error::Status(status) if status.status_code == StatusCode::NoSuchFile)
+}
+
+impl Sftp {
+    pub fn new(patience: Duration) -> Self {
+        Self { sessions: Sessions::default(), patience }
+    }
+
+    pub async fn list(
+        &self,
+        login: &Login,
+        folder: &str,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<(String, Stamp)>, Verdict> {
+        let (session, judge) =
+            (self.sessions.get(login, self.patience).await?, self.judge(login, folder));
+        let mut files = Vec::new();
+        for entry in session.sftp.read_dir(folder).await.map_err(&judge)? {
+            let name = entry.file_name();
+            if name.contains('/') || !is_wanted(&name) {
+                continue;
+            }
+            let metadata = match entry.file_type().is_symlink() {
+                true => session.sftp.metadata(entry.path()).await,
+                false => Ok(entry.metadata()),
+            };
+            match metadata {
+                Ok(metadata) if metadata.file_type().is_file() => {
+                    files.push((name, stamp(&metadata)))
+                }
+                Err(error) if !is_missing(&error) => return Err(judge(error)),
+                _ => {}
+            }
+        }
+        Ok(files)
+    }
+
+    pub async fn is_folder(&self, login: &Login, path: &str) -> Result<bool, Verdict> {
+        let session = self.sessions.get(login, self.patience).await?;
+        Ok(session.sftp.metadata(path).await.is_ok_and(|metadata| metadata.file_type().is_dir()))
+    }
+
+    /// Returns the size, unless the file changed meanwhile.
+    pub async fn download(
+        &self,
+        login: &Login,
+        path: &str,
+        into: &mut Partial,
+    ) -> Result<Option<u64>, Verdict> {
+        let (session, judge) =
+            (self.sessions.get(login, self.patience).await?, self.judge(login, path));
+        let before = session.sftp.metadata(path).await.map_err(&judge)?;
+        if before.file_type().is_dir() {
+            return Err(Verdict::rejected(format!("{path} is a folder")));
+        }
+        let file = session.sftp.open(path).await.map_err(&judge)?;
+        let size =
+            into.fill(file, self.patience).await.inspect_err(|_| self.sessions.forget(login))?;
+        let after = session.sftp.metadata(path).await.map_err(&judge)?;
+        Ok((stamp(&before) == stamp(&after) && after.size.is_none_or(|stated| stated == size))
+            .then_some(size))
+    }
+
+    pub async fn upload(
+        &self,
+        login: &Login,
+        path: &str,
+        from: tokio::fs::File,
+    ) -> Result<(), Verdict> {
+        let (session, judge) =
+            (self.sessions.get(login, self.patience).await?, self.judge(login, path));
+        let (sftp, (folder, name)) = (&session.sftp, path.rsplit_once('/').unwrap_or((".", path)));
+        let partial = format!("{folder}/{}", partial_name(name.as_bytes()));
+        let create = async || {
+            sftp.open_with_flags(
+                &partial,
+                OpenFlags::WRITE | OpenFlags::CREATE | OpenFlags::EXCLUDE,
+            )
+            .await
+        };
+        let mut file = match create().await {
+            Ok(file) => file,
+            Err(error) => {
+                if is_missing(&error) {
+                    make_folders(sftp, folder).await;
+                } else {
+                    _ = sftp.remove_file(&partial).await;
+                }
+                create().await.map_err(&judge)?
+            }
+        };
+        let copied = local::copy(from, &mut file, self.patience, |error| {
+            Verdict::failed(format!("{path}: {error}"))
+        })
+        .await;
+        let size = copied.inspect_err(|_| self.sessions.forget(login))?;
+        file.sync_all().await.map_err(&judge)?;
+        file.close().await.map_err(|error| judge(error.into()))?;
+
+        // Another worker may have started this file afresh. Under a name of its own, it can be measured.
+        let own = format!("{partial}.{:016x}", fastrand::u64(..));
+        sftp.rename(&partial, &own).await.map_err(&judge)?;
+        let named = async {
+            if sftp.metadata(&own).await.map_err(&judge)?.len() != size {
+                return Err(Verdict::failed(format!("{path}: something else is writing it too")));
+            }
+            // SFTP's rename does not replace.
+            if sftp.rename(&own, path).await.is_err() {
+                _ = sftp.remove_file(path).await;
+                sftp.rename(&own, path).await.map_err(&judge)?;
+            }
+            Ok(())
+        };
+        let named = named.await;
+        if named.is_err() {
+            _ = sftp.remove_file(&own).await;
+        }
+        named
+    }
+
+    fn judge<'a>(&'a self, login: &'a Login, path: &'a str) -> impl Fn(Error) -> Verdict + 'a {
+        move |error| {
+            let text = format!("{}:{path}: {error}", login.host);
+            if !matches!(error, Error::Status(_)) {
+                self.sessions.forget(login);
+            }
+            match error {
+                Error::Status(_) | Error::Timeout => Verdict::failed(text),
+                _ => Verdict::unavailable(text),
+            }
+        }
+    }
+}
+
+/// Whatever goes wrong here shows when the file is made.
+async fn make_folders(sftp: &SftpSession, folder: &str) {
+    let ends = folder.match_indices('/').map(|(slash, _)| slash).chain([folder.len()]);
+    for end in ends.filter(|&end| end > 0).collect::<Vec<_>>() {
+        _ = sftp.create_dir(&folder[..end]).await;
+    }
+}
