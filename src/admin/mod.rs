@@ -3,6 +3,7 @@
 mod api;
 mod guard;
 pub mod stored;
+mod walk;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};

@@ -1,18 +1,17 @@
 //! Lists and edits dead letters and held messages. It needs only the store, so it serves a running
 //! process and a stopped one's data folder alike.
 
-use std::collections::VecDeque;
-
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Listing;
+use super::walk::Walk;
 use crate::clock::Time;
 use crate::flow::rendezvous::key_of;
 use crate::flow::{Context, Delivery, jobs, upload};
 use crate::message::{Death, Message, View};
-use crate::runtime::is_within;
+use crate::runtime::{self, is_within};
 use crate::secret::is_credential_header;
 use crate::store::{self, Entry, Kind, Op, QueueId, Rank, Role, Store, Tables};
 
@@ -126,6 +125,12 @@ impl Selector {
             && [&self.pipeline, &self.reason, &self.key, &self.id].iter().all(|part| part.is_none())
     }
 
+    pub(super) fn walk<'a>(&self, store: &'a Store, shelf: Shelf) -> Walk<'a> {
+        let is_on_shelf =
+            |kind: Kind| if shelf == Shelf::Dead { kind == Kind::Dead } else { kind.is_held() };
+        Walk::new(store, |queue| is_on_shelf(queue.kind) && self.may_be_in(queue))
+    }
+
     fn may_be_in(&self, queue: &QueueId) -> bool {
         let within = |name: &str| {
             is_within(&queue.owner, name)
@@ -153,60 +158,6 @@ impl Selector {
     }
 }
 
-/// Goes through the chosen queues a page at a time.
-struct Walk<'a> {
-    store: &'a Store,
-    queues: VecDeque<QueueId>,
-    from: Rank,
-}
-
-impl<'a> Walk<'a> {
-    async fn new(store: &'a Store, shelf: Shelf, selector: &Selector) -> anyhow::Result<Self> {
-        let on_shelf = |queue: &&QueueId| {
-            (if shelf == Shelf::Dead { queue.kind == Kind::Dead } else { queue.kind.is_held() })
-                && selector.may_be_in(queue)
-        };
-        let owners: Vec<_> = store.summary().queues.keys().filter(on_shelf).cloned().collect();
-        let mut queues = VecDeque::new();
-        for owner in owners {
-            queues.extend(
-                store
-                    .lanes(owner.clone(), 0)
-                    .await?
-                    .lanes
-                    .into_iter()
-                    .map(|(lane, _)| owner.lane(lane)),
-            );
-        }
-        Ok(Self { store, queues, from: Rank::FIRST })
-    }
-
-    fn resume(&mut self, cursor: &str) -> anyhow::Result<()> {
-        let decoded = hex::decode(cursor)
-            .ok()
-            .and_then(|bytes| postcard::from_bytes::<(QueueId, Rank)>(&bytes).ok());
-        let (queue, from) = decoded.context("`after` is not the `next` of a page")?;
-        self.queues.retain(|other| *other >= queue);
-        if self.queues.front() == Some(&queue) {
-            self.from = from;
-        }
-        Ok(())
-    }
-
-    async fn page(&mut self, count: usize) -> anyhow::Result<Option<(QueueId, Vec<Entry>)>> {
-        while let Some(queue) = self.queues.front() {
-            let entries = self.store.scan(queue.clone(), self.from, count).await?;
-            if let Some(last) = entries.last() {
-                self.from = last.rank.successor();
-                return Ok(Some((queue.clone(), entries)));
-            }
-            self.queues.pop_front();
-            self.from = Rank::FIRST;
-        }
-        Ok(None)
-    }
-}
-
 pub async fn list(
     store: &Store,
     shelf: Shelf,
@@ -214,16 +165,13 @@ pub async fn list(
     listing: &Listing,
 ) -> anyhow::Result<Page> {
     let limit = listing.limit.unwrap_or(DEFAULT_LIMIT).clamp(1, MAX_LIMIT);
-    let mut walk = Walk::new(store, shelf, selector).await?;
+    let mut walk = selector.walk(store, shelf);
     listing.after.as_deref().map_or(Ok(()), |cursor| walk.resume(cursor))?;
     let (mut messages, mut searched, mut bytes) = (Vec::new(), 0, 0);
     while let Some((queue, entries)) = walk.page(SCAN_PAGE.min(limit.max(searched) + 1)).await? {
         for entry in entries {
             if messages.len() == limit || searched >= MAX_SEARCHED || bytes >= MAX_PAGE_BYTES {
-                return Ok(Page {
-                    messages,
-                    next: Some(hex::encode(postcard::to_allocvec(&(queue, entry.rank))?)),
-                });
+                return Ok(Page { messages, next: Some(Walk::cursor(&queue, entry.rank)?) });
             }
             searched += 1;
             if let Some(message) = Message::decode(&entry.value)
@@ -273,7 +221,7 @@ pub async fn act(
     let store = &context.store;
     // What arrives from now on, such as a replayed message that dies again, is left alone.
     let newest = store.rank(0).sequence;
-    let (mut walk, mut done) = (Walk::new(store, action.shelf(), selector).await?, Done::default());
+    let (mut walk, mut done) = (selector.walk(store, action.shelf()), Done::default());
     let destination = match (action, selector.to.as_deref()) {
         (Action::Move, Some(to)) if to.contains('/') => QueueId::new(Kind::Moved, to),
         (Action::Move, _) => bail!("`to` must name a source, stage or sink, as `pipeline/name`"),
@@ -306,9 +254,10 @@ pub async fn act(
                 (Some((to, entry)), _) => ops.push(Op::Put(to, vec![entry])),
             }
         }
+        ops.extend(runtime::edit_notice(store));
         let now = context.clock.now();
         let work = move |tables: &mut Tables| {
-            tables.apply(&ops).and_then(|()| wind_up(tables, cancelled.clone(), now))
+            tables.apply(&ops).and_then(|()| wind_up(tables, &cancelled, now))
         };
         store.transaction(work).await?;
         edited();
@@ -317,21 +266,19 @@ pub async fn act(
 }
 
 /// Tells the jobs of cancelled messages. A cancelled upload ends its job, with nothing to count.
-fn wind_up(tables: &mut Tables, mut cancelled: Vec<Entry>, now: Time) -> Result<(), store::Error> {
-    let upload_of = |entry: &Entry| {
-        Message::decode(&entry.value)
-            .ok()?
-            .meta
-            .rare
-            .as_ref()
-            .and_then(|rare| rare.upload.zip(rare.share))
-    };
-    for (lane, share) in cancelled.iter().filter_map(upload_of) {
-        tables.apply(&[upload::delete(lane)])?;
-        jobs::set_total(tables, share.job, 0, now)?;
+fn wind_up(tables: &mut Tables, cancelled: &[Entry], now: Time) -> Result<(), store::Error> {
+    let mut discarded = Vec::new();
+    for entry in cancelled {
+        let Ok(message) = Message::decode(&entry.value) else { continue };
+        let upload = message.meta.rare.as_ref().and_then(|rare| rare.upload);
+        tables.apply(upload.map(upload::delete).as_slice())?;
+        match message.meta.share().filter(|_| upload.is_some() && message.meta.download().is_none())
+        {
+            Some(whole) => jobs::set_total(tables, whole.job, 0, now)?,
+            None => discarded.push(entry.clone()),
+        }
     }
-    cancelled.retain(|entry| upload_of(entry).is_none());
-    jobs::discard_stored(tables, &cancelled, "cancelled", now)
+    jobs::discard_stored(tables, &discarded, "cancelled", now)
 }
 
 /// Where the message goes, if anywhere.

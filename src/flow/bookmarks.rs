@@ -29,6 +29,14 @@ impl State {
 }
 
 impl Bookmarks {
+    /// What the names of a source's bookmarks begin with. Files are each machine's own.
+    pub fn prefix(store: &Store, source: &str) -> String {
+        match store.is_shared() {
+            true => format!("{source}/{}/", gethostname::gethostname().display()),
+            false => format!("{source}/"),
+        }
+    }
+
     pub async fn load(&self, store: &Store) -> Result<(), Error> {
         let stored = store.values(PREFIX.into()).await?;
         let mut state = self.0.lock();

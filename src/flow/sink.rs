@@ -7,8 +7,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use compact_str::CompactString;
 
-use crate::message::Message;
 use crate::message::json::Scanner;
+use crate::message::{Download, Message};
 use crate::script::{Fault, Stop};
 
 #[async_trait]
@@ -106,8 +106,8 @@ pub enum Verdict {
     Delivered,
     /// Delivered, with JSON for the message to take on in this field of `ctx`.
     Answered(Box<(std::sync::Arc<str>, bytes::Bytes)>),
-    /// Delivered, with the path and the size of a file for the message to take on.
-    Downloaded(Box<(CompactString, u64)>),
+    /// Delivered, with a file for the message to take on.
+    Downloaded(Box<Download>),
     Discarded(CompactString),
     /// The destination's fault: the message waits and spends no attempt.
     Unavailable {

@@ -33,6 +33,8 @@ pub struct Unpacker {
     queue: QueueId,
     context: Arc<Context>,
     reading: Arc<ArcSwap<Reading>>,
+    /// Held while a downloaded file is copied into the store, which bounds the memory for that.
+    copying: Arc<tokio::sync::Mutex<()>>,
     pump: Mutex<(Option<Pump>, Option<tokio::sync::watch::Receiver<SourceState>>)>,
 }
 
@@ -49,7 +51,13 @@ impl Unpacker {
                 QueueId::new(Kind::Unpacking, &path),
                 ArcSwap::from_pointee(reading.clone()).into(),
             );
-            Arc::new(Self { queue, context: Arc::clone(&context), reading, pump: Mutex::default() })
+            Arc::new(Self {
+                queue,
+                context: Arc::clone(&context),
+                reading,
+                copying: Arc::default(),
+                pump: Mutex::default(),
+            })
         });
         unpacker.reading.store(reading.clone().into());
         let feed = Feed { next, outlet, max_size: usize::MAX, encoding: None };
@@ -83,8 +91,19 @@ impl Node for Unpacker {
         usize::MAX
     }
 
-    fn push(&self, batch: Batch) {
+    fn push(&self, mut batch: Batch) {
         let store = &self.context.store;
+        if store.is_shared() {
+            // Any node may read the parcel, and only this one has the file.
+            for envelope in batch.extract_if(.., |each| each.message.meta.download().is_some()) {
+                let (store, queue, turn) =
+                    (store.clone(), self.queue.clone(), Arc::clone(&self.copying));
+                self.context.spawn(async move {
+                    let _turn = turn.lock().await;
+                    _ = upload::store_download(&store, queue, envelope).await;
+                });
+            }
+        }
         let entry = |(sequence, message): (u64, &Message)| Entry {
             rank: Rank { order: 0, sequence },
             value: message.encode(),
@@ -227,7 +246,7 @@ impl Source for Parcels {
 
 impl Parcels {
     fn wants_another(&self) -> bool {
-        self.open.len() < MAX_OPEN_JOBS && self.open.iter().all(|parcel| parcel.upload().is_some())
+        self.open.len() < MAX_OPEN_JOBS && self.open.iter().all(|parcel| parcel.is_job())
     }
 
     fn is_behind_the_store(&self) -> bool {
@@ -268,9 +287,9 @@ impl Parcels {
     }
 
     fn read_off_the_executor(&mut self, mut parcel: Box<Parcel>) {
-        let context = Arc::clone(&self.context);
+        let (context, queue) = (Arc::clone(&self.context), self.queue.clone());
         let reading = tokio::task::spawn_blocking(move || {
-            let outcome = parcel.read_on(&context);
+            let outcome = parcel.read_on(&context, &queue);
             Turn::Read(parcel, outcome)
         });
         self.turn = Some(Box::pin(async { reading.await.map_err(|error| error.to_string()) }));
@@ -334,12 +353,17 @@ impl Parcel {
         self.message.meta.rare.as_ref()?.upload
     }
 
+    /// As opposed to a payload or a downloaded file, which may be a part of one.
+    fn is_job(&self) -> bool {
+        self.upload().is_some() && self.message.meta.download().is_none()
+    }
+
     fn records(&self, store: &store::Store) -> Box<dyn Records> {
         if let Some(lane) = self.upload() {
             return self.reading.records(upload::Reader::new(store, lane));
         }
-        if let Some(path) = self.message.meta.download() {
-            return self.reading.records_of_file(path);
+        if let Some(download) = self.message.meta.download() {
+            return self.reading.records_of_file(&download);
         }
         let payload = self.message.payload().cloned().unwrap_or_default();
         // After `body = body.attachment`, the text is a JSON string.
@@ -357,7 +381,7 @@ impl Parcel {
             total += some.len() as u64;
         }
         self.total = total;
-        if self.upload().is_some() {
+        if self.is_job() {
             store.transact(move |tables| jobs::set_total(tables, share.job, total, now), drop);
         } else if total == 0 {
             let outcome = move || jobs::Outcome::new(share, jobs::Ending::Discarded, "empty", "");
@@ -367,7 +391,10 @@ impl Parcel {
     }
 
     /// Reads until there is something to pass on, and a little further to find the end of a small parcel.
-    fn read_on(&mut self, context: &Context) -> io::Result<()> {
+    fn read_on(&mut self, context: &Context, queue: &QueueId) -> io::Result<()> {
+        if self.upload().is_some() && !self.is_own(&context.store, queue)? {
+            self.progress = Progress::Ended;
+        }
         if matches!(self.progress, Progress::Unopened) {
             let stored = context.bookmarks.fetch(&context.store, &self.bookmark);
             let stored = Handle::current().block_on(stored).map_err(io::Error::other)?;
@@ -386,6 +413,17 @@ impl Parcel {
         Ok(())
     }
 
+    /// Once this node is taken for dead, another reads the parcel, and then deletes its chunks.
+    fn is_own(&self, store: &store::Store, queue: &QueueId) -> io::Result<bool> {
+        if !store.is_shared() {
+            return Ok(true);
+        }
+        let (queue, rank) = (queue.clone(), self.rank);
+        let holder =
+            store.consult(move |tables| tables.edit(&queue, |parcels| Ok(parcels.holder(rank))));
+        Ok(Handle::current().block_on(holder).map_err(io::Error::other)? == Holder::ThisNode)
+    }
+
     /// The next read starts again, and skips what has been taken.
     fn rewind(&mut self) {
         self.safe_up_to = self.safe_up_to.max(std::mem::take(&mut self.read));
@@ -398,10 +436,10 @@ impl Parcel {
             return;
         }
         let mut message = self.message.child(payload, &self.origin, line);
-        match message.meta.rare.as_deref_mut() {
-            Some(rare) if rare.upload.is_some() => {
-                (rare.upload, rare.share) =
-                    (None, rare.share.map(|share| Share::whole(share.job, line)));
+        message.meta.rare.iter_mut().for_each(|rare| rare.upload = None);
+        match message.meta.share() {
+            Some(share) if self.is_job() => {
+                message.meta.rare_mut().share = Some(Share::whole(share.job, line))
             }
             _ => message.meta.narrow_share(self.read - 1, self.total),
         }

@@ -3,11 +3,12 @@
 use std::io::{self, Read};
 
 use bytes::{Buf, Bytes};
+use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
 
 use super::{Context, jobs};
-use crate::message::{Message, Share};
-use crate::store::{Claim, Entry, Error, Holder, Kind, Op, QueueId, Rank, Store};
+use crate::message::{Envelope, Message, Share};
+use crate::store::{Claim, Entry, Error, Holder, Kind, Op, QueueId, Rank, Store, Work};
 use crate::units::KIB;
 
 const CHUNK: usize = 256 * KIB;
@@ -80,22 +81,34 @@ impl Upload {
 
     /// Makes it the job `id` of the source at `path`, in one commit. Each record inherits from `message`.
     pub async fn submit(
-        mut self,
+        self,
         context: &Context,
         path: &str,
         id: u128,
         mut message: Message,
     ) -> Result<(), Error> {
+        message.meta.rare_mut().share = Some(Share::whole(id, 0));
+        let (parcels, path, now) =
+            (QueueId::new(Kind::Unpacking, path), path.to_owned(), context.clock.now());
+        self.seal(parcels, message, move |tables| jobs::create(tables, id, &path, now)).await
+    }
+
+    /// Adds `message` to `parcels` as the one that stands for this upload, in one commit with `also`.
+    async fn seal(
+        mut self,
+        parcels: QueueId,
+        mut message: Message,
+        also: impl Work<()>,
+    ) -> Result<(), Error> {
         self.write_chunk();
         self.submitted = true;
-        let rare = message.meta.rare_mut();
-        (rare.upload, rare.share) = (Some(self.lane), Some(Share::whole(id, 0)));
+        let lane = self.lane;
+        message.meta.rare_mut().upload = Some(lane);
         let parcel = Entry { rank: self.store.rank(0), value: message.encode(), unique: None };
-        let (lane, path, now) = (self.lane, path.to_owned(), context.clock.now());
         let ops = [
             Op::Remove(queue(lane), vec![marker(lane)]),
             Op::Put(queue(lane), blank(SEAL)),
-            Op::Put(QueueId::new(Kind::Unpacking, &path), vec![parcel]),
+            Op::Put(parcels, vec![parcel]),
         ];
         let is_whole = self.store.transaction(move |tables| {
             // Once this node is taken for dead, another may delete what it has received.
@@ -105,7 +118,7 @@ impl Upload {
                 return tables.apply(&[ops[0].clone(), delete(lane)]).map(|()| false);
             }
             tables.apply(&ops)?;
-            jobs::create(tables, id, &path, now).map(|()| true)
+            also(tables).map(|()| true)
         });
         let interrupted = || Error::Stopped("the store was out of reach during the upload".into());
         is_whole.await?.then_some(()).ok_or_else(interrupted)
@@ -118,6 +131,33 @@ impl Drop for Upload {
             self.store.tidy(vec![delete(self.lane)]);
         }
     }
+}
+
+/// Makes a parcel of a message and its downloaded file. If the file cannot be read, the parcel goes
+/// without it, and whoever opens that makes the dead letter.
+pub async fn store_download(
+    store: &Store,
+    parcels: QueueId,
+    Envelope { message, ack }: Envelope,
+) -> Result<(), Error> {
+    let copy = async || {
+        let mut file = tokio::fs::File::from_std(message.meta.download()?.open().ok()?);
+        let (mut upload, mut chunk) = (Upload::new(store), vec![0; CHUNK]);
+        while let count @ 1.. = file.read(&mut chunk).await.ok()? {
+            upload.write(&chunk[..count]).await.ok()?;
+        }
+        Some(upload)
+    };
+    while let Some(upload) = copy().await {
+        // It fails if this node was taken for dead meanwhile.
+        if upload.seal(parcels.clone(), message.clone(), |_| Ok(())).await.is_ok() {
+            ack.safe();
+            return Ok(());
+        }
+        store.committed(Vec::new()).await?;
+    }
+    let parcel = Entry { rank: store.rank(0), value: message.encode(), unique: None };
+    store.committed(vec![Op::Put(parcels, vec![parcel])]).await.map(|()| ack.safe())
 }
 
 pub fn delete(lane: u64) -> Op {
@@ -159,10 +199,16 @@ impl Reader {
 impl Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.unread.is_empty() {
-            let chunk =
-                self.runtime.block_on(self.store.scan(queue(self.lane), rank(self.next_chunk), 1));
-            self.unread =
-                chunk.map_err(io::Error::other)?.pop().map(|entry| entry.value).unwrap_or_default();
+            let read = |from| {
+                let found = self.runtime.block_on(self.store.scan(queue(self.lane), from, 1));
+                found.map(|mut entries| entries.pop()).map_err(io::Error::other)
+            };
+            self.unread = match read(rank(self.next_chunk))? {
+                Some(chunk) => chunk.value,
+                None if read(SEAL)?.is_some() => Bytes::new(),
+                // Not its end: the last line would be cut short.
+                None => return Err(io::Error::other("the upload has been deleted")),
+            };
             self.next_chunk += 1;
         }
         (&mut self.unread).reader().read(buffer)

@@ -12,7 +12,7 @@ use std::io::{self, Read};
 use bytes::Bytes;
 use serde::Deserialize;
 
-use crate::message;
+use crate::message::{self, Download};
 use crate::script::Fault;
 use crate::units::{MIB, Size};
 
@@ -128,11 +128,12 @@ impl Reading {
     }
 
     /// A file that cannot be opened is one faulty record.
-    pub fn records_of_file(&self, path: &str) -> Box<dyn Records> {
-        match std::fs::File::open(path) {
+    pub fn records_of_file(&self, download: &Download) -> Box<dyn Records> {
+        match download.open() {
             Ok(file) => self.records(file),
             Err(error) => {
-                let fault = Some(Fault::new("failed", format!("{path}: {error}")).into());
+                let fault =
+                    Some(Fault::new("failed", format!("{}: {error}", download.path)).into());
                 Box::new(Some(Record { payload: Bytes::new(), line: 0, fault }))
             }
         }

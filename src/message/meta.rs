@@ -6,12 +6,14 @@ use bytes::Bytes;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use super::Format;
+use super::{Download, Format};
 use crate::clock::Time;
 use crate::store::Role;
 
 const FILE: &str = "file";
 const FILE_SIZE: &str = "file_size";
+/// Unix microseconds. It tells a downloaded file from a later one of the same name.
+const FILE_WRITTEN: &str = "file_written";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Meta {
@@ -128,24 +130,30 @@ impl Meta {
         }
     }
 
-    pub fn set_download(&mut self, path: &str, size: u64) {
+    pub fn set_download(&mut self, Download { path, size, written }: Download) {
         let facts = &mut Arc::make_mut(&mut self.origin).facts;
-        facts.retain(|(name, _)| name != FILE && name != FILE_SIZE);
+        facts.retain(|(name, _)| ![FILE, FILE_SIZE, FILE_WRITTEN].contains(&name.as_str()));
         facts.extend([
-            (FILE.into(), Fact::Text(path.into())),
+            (FILE.into(), Fact::Text(path)),
             (FILE_SIZE.into(), Fact::Number(size.cast_signed())),
+            (FILE_WRITTEN.into(), Fact::Number(written.0)),
         ]);
     }
 
     /// The file that a `download` fetched, unless this is a record decoded from it.
-    pub fn download(&self) -> Option<&str> {
-        self.file().filter(|_| self.origin.facts.iter().any(|(name, _)| name == FILE_SIZE))
+    pub fn download(&self) -> Option<Download> {
+        let number = |wanted| match self.origin.facts.iter().find(|(name, _)| name == wanted) {
+            Some(&(_, Fact::Number(number))) => Some(number),
+            _ => None,
+        };
+        let (size, written) = (number(FILE_SIZE)?.cast_unsigned(), Time(number(FILE_WRITTEN)?));
+        Some(Download { path: self.file()?.into(), size, written })
     }
 
     /// The origin of the records that a `decode` makes of this message.
     pub fn records(&self, format: Format) -> Origin {
         let mut origin = self.offspring("line", format);
-        origin.facts.retain(|(name, _)| name != FILE_SIZE);
+        origin.facts.retain(|(name, _)| name != FILE_SIZE && name != FILE_WRITTEN);
         origin
     }
 

@@ -1,6 +1,7 @@
 //! A message, and the acknowledgement that travels with it.
 
 mod ack;
+mod download;
 mod headers;
 pub mod json;
 mod meta;
@@ -13,6 +14,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub use ack::{Ack, Custody, Fate, Intake, Ledger, Rider, Settled, Ticket};
+pub use download::Download;
 pub use headers::{HeaderValue, Headers};
 pub use meta::{Death, Fact, Meta, Origin, Share, Station};
 pub use record::View;

@@ -22,6 +22,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
+pub use nodes::edit_notice;
 use pauses::Pauses;
 pub use pauses::is_within;
 pub use supervisor::{Ending, Supervisor};
@@ -29,7 +30,7 @@ pub use supervisor::{Ending, Supervisor};
 use crate::clock::Time;
 use crate::connectors::http::Listeners;
 use crate::connectors::{Input, SourceSetup};
-use crate::flow::{Context, Phase, Pump, Residents, Source, SourceState, state, upload};
+use crate::flow::{Bookmarks, Context, Phase, Pump, Residents, Source, SourceState, state, upload};
 use crate::pipeline::Plan;
 use crate::store::{self, QueueId};
 use crate::yaml::{Diagnostics, Error};
@@ -176,9 +177,10 @@ impl Runtime {
     }
 
     pub fn forget_bookmarks(&self) {
+        let Context { bookmarks, store, .. } = &*self.context;
         self.plan()
             .sources()
-            .for_each(|source| self.context.bookmarks.forget(&format!("{}/", source.station.path)));
+            .for_each(|source| bookmarks.forget(&Bookmarks::prefix(store, &source.station.path)));
     }
 
     /// Ends within 20 s. What is unfinished by then is still at its source, or in the store.

@@ -218,8 +218,13 @@ impl Store {
 
     /// The lanes of this queue. `since` is 0, or an earlier answer's edition.
     pub async fn lanes(&self, queue: QueueId, since: u64) -> Result<Lanes, Error> {
-        let lanes = |answer| if let Answer::Lanes(lanes) = answer { Some(lanes) } else { None };
         self.read(Read::Lanes(queue, since), lanes).await
+    }
+
+    /// Up to `count` of the lanes that hold anything, in order, from the lane of `from` on.
+    pub async fn next_lanes(&self, from: QueueId, count: usize) -> Result<Vec<QueueId>, Error> {
+        let found = self.read(Read::NextLanes(from.clone(), count), lanes).await?;
+        Ok(found.lanes.into_iter().map(|(lane, _)| from.lane(lane)).collect())
     }
 
     /// Every key that starts with `prefix`, less the prefix, with its value.
@@ -315,4 +320,8 @@ impl Store {
 
 fn entries(answer: Answer) -> Option<Vec<Entry>> {
     if let Answer::Entries(entries) = answer { Some(entries) } else { None }
+}
+
+fn lanes(answer: Answer) -> Option<Lanes> {
+    if let Answer::Lanes(lanes) = answer { Some(lanes) } else { None }
 }

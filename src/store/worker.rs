@@ -53,6 +53,8 @@ pub enum Read {
     Lease(QueueId, Vec<Rank>),
     Scan(QueueId, Rank, usize),
     Lanes(QueueId, u64),
+    /// From the id's own lane on.
+    NextLanes(QueueId, usize),
     Values(String),
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::source::FileSourceOptions;
 use crate::connectors::{SourceSetup, reader_thread};
-use crate::flow::Arrival;
+use crate::flow::{Arrival, Bookmarks};
 use crate::formats::{Record, Records};
 use crate::message::{Fact, Origin};
 
@@ -52,7 +52,7 @@ pub fn matching(pattern: &str) -> Result<Vec<PathBuf>, String> {
 }
 
 pub fn bookmark(setup: &SourceSetup, origin: &Origin) -> String {
-    format!("{}/{}", setup.station.path, origin.identity)
+    Bookmarks::prefix(&setup.context.store, &setup.station.path) + origin.identity.as_str()
 }
 
 impl Scan {

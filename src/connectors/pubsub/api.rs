@@ -9,7 +9,7 @@ use reqwest::{Method, Request, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 
 use crate::causes::with_causes;
 use crate::connectors::http::{Client, DEFAULT_TIMEOUT, parse_url};
@@ -25,7 +25,7 @@ pub struct Api {
     base: Url,
     project: String,
     /// `None` for the emulator. They are looked for at the first call, not when a file is checked.
-    credentials: Option<OnceCell<Credentials>>,
+    credentials: Option<Mutex<Option<Credentials>>>,
 }
 
 /// A message as the API spells it.
@@ -103,7 +103,7 @@ impl Api {
         if project.is_empty() || project.contains('/') {
             return Err(Error::new("`project` is not a project id"));
         }
-        let credentials = emulator.is_empty().then(OnceCell::new);
+        let credentials = emulator.is_empty().then(Mutex::default);
         Ok(Self { client: Client::new(None, DEFAULT_TIMEOUT), base, project, credentials })
     }
 
@@ -153,6 +153,10 @@ impl Api {
             "{path}: {} ({status})",
             reply["error"]["message"].as_str().unwrap_or("refused")
         );
+        // With exactly-once delivery, this says that some acknowledgements must be sent again.
+        if memchr::memmem::find(&body, b"TRANSIENT_FAILURE").is_some() {
+            return Err(Verdict::unavailable(text).into());
+        }
         let verdict = match status.as_u16() {
             400 | 413 if reply["error"]["status"] != "FAILED_PRECONDITION" => {
                 Verdict::rejected(text)
@@ -173,10 +177,13 @@ impl Api {
         let Some(credentials) = &self.credentials else { return Ok(HeaderMap::new()) };
         let describe =
             |error: &dyn std::error::Error| format!("Google credentials: {}", with_causes(error));
-        let found =
-            credentials.get_or_try_init(async || Builder::default().with_scopes([SCOPE]).build());
-        let headers = found.await.map_err(|error| describe(&error))?.headers(Default::default());
-        match headers.await.map_err(|error| describe(&error))? {
+        let mut kept = credentials.lock().await;
+        let found = kept.take().map_or_else(|| Builder::default().with_scopes([SCOPE]).build(), Ok);
+        let found = found.map_err(|error| describe(&error))?;
+        *kept = Some(found.clone());
+        // After one refusal the library never asks again, so they are then looked for anew.
+        let headers = found.headers(Default::default()).await.inspect_err(|_| *kept = None);
+        match headers.map_err(|error| describe(&error))? {
             CacheableResource::New { data, .. } => Ok(data),
             CacheableResource::NotModified => Err("Google credentials: none were given".into()),
         }

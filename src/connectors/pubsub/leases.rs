@@ -80,7 +80,7 @@ impl Leases {
         let extend = async {
             loop {
                 tokio::time::sleep(EXTEND_EVERY).await;
-                for (_, ack_ids) in self.chunks(None) {
+                for (_, ack_ids) in self.chunks(|is_safe| is_safe != Some(false)) {
                     // One that fails is made up for by the next.
                     _ = tokio::time::timeout(
                         EXTEND_EVERY,
@@ -102,7 +102,7 @@ impl Leases {
     /// Returns once the server has heard every outcome so far.
     pub async fn answer(&self) {
         for is_safe in [true, false] {
-            for (tickets, ack_ids) in self.chunks(Some(is_safe)) {
+            for (tickets, ack_ids) in self.chunks(|outcome| outcome == Some(is_safe)) {
                 let tell = async || match is_safe {
                     true => {
                         self.api
@@ -139,11 +139,11 @@ impl Leases {
         self.has_room.notify_one();
     }
 
-    /// The tickets and acknowledgement ids of those with this outcome, oldest first.
-    fn chunks(&self, is_safe: Option<bool>) -> Vec<(Vec<u64>, Vec<String>)> {
+    /// The tickets and acknowledgement ids of those with a wanted outcome, oldest first.
+    fn chunks(&self, is_wanted: impl Fn(Option<bool>) -> bool) -> Vec<(Vec<u64>, Vec<String>)> {
         let state = self.state.lock();
         let mut chosen =
-            Vec::from_iter(state.held.iter().filter(|(_, lease)| lease.is_safe == is_safe));
+            Vec::from_iter(state.held.iter().filter(|(_, lease)| is_wanted(lease.is_safe)));
         chosen.sort_unstable_by_key(|(ticket, _)| **ticket);
         let ids = |chunk: &[(&u64, &Lease)]| {
             chunk.iter().map(|(ticket, lease)| (**ticket, lease.ack_id.clone())).unzip()

@@ -11,7 +11,7 @@ use magnetar_proto::pb::{self, BaseCommand, MessageMetadata, ServerError};
 use parking_lot::Mutex;
 use prost::Message as _;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 use tokio_util::task::AbortOnDropHandle;
@@ -24,15 +24,25 @@ pub const TIMEOUT: Duration = Duration::from_secs(30);
 const PING_EVERY: Duration = Duration::from_secs(10);
 const PROTOCOL_VERSION: i32 = 19;
 const MAX_FRAME: usize = 256 * MIB;
+/// Permits count messages, which may turn out far larger than those before them.
+const MAX_UNREAD: usize = 32 * MIB;
 const DEFAULT_MAX_ENTRY: usize = 5 * MIB;
 
 /// What brokers send unasked.
 pub enum Event {
-    Entry(Box<(pb::CommandMessage, MessageMetadata, Bytes)>),
+    Entry(Box<Delivery>),
     /// A producer's id and a sequence number, and whether that entry was stored.
     Receipt((u64, u64), Result<(), Refusal>),
     /// Everything must be opened anew.
     Broken(String),
+}
+
+pub struct Delivery {
+    pub command: pb::CommandMessage,
+    /// `None` if the entry is damaged, or has a key or a property that is not UTF-8.
+    pub metadata: Option<MessageMetadata>,
+    pub body: Bytes,
+    _memory: OwnedSemaphorePermit,
 }
 
 #[derive(Clone, Debug)]
@@ -168,6 +178,7 @@ impl Inbox {
         let codec = LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME).new_codec();
         let (mut frames, mut silence) =
             (FramedRead::with_capacity(reader, codec, 64 << 10), Duration::ZERO);
+        let unread = Arc::new(Semaphore::new(MAX_UNREAD));
         while silence < TIMEOUT {
             let Ok(frame) = timeout(PING_EVERY, frames.next()).await else {
                 tell(&self.outgoing, &command!(Ping, ping: pb::CommandPing {}));
@@ -176,18 +187,22 @@ impl Inbox {
             };
             let frame = frame.ok_or("the broker closed the connection")?;
             let frame = frame.map_err(|error| error.to_string())?.freeze();
-            self.receive(frame).ok_or("the broker sent a damaged frame")?;
+            let memory = Arc::clone(&unread).acquire_many_owned(frame.len().min(MAX_UNREAD) as u32);
+            let memory = memory.await.map_err(|error| error.to_string())?;
+            self.receive(frame, memory).ok_or("the broker sent a damaged frame")?;
             silence = Duration::ZERO;
         }
         Err("the broker has stopped answering".into())
     }
 
-    fn receive(&self, mut frame: Bytes) -> Option<()> {
+    fn receive(&self, mut frame: Bytes, _memory: OwnedSemaphorePermit) -> Option<()> {
         let command = BaseCommand::decode(sized(&mut frame)?).ok()?;
         let event = match command {
-            BaseCommand { message: Some(message), .. } => {
-                let (metadata, body) = checked_entry(frame)?;
-                Event::Entry((message, metadata, body).into())
+            BaseCommand { message: Some(command), .. } => {
+                let (metadata, body) = checked_entry(frame.clone()).unzip();
+                Event::Entry(
+                    Delivery { command, metadata, body: body.unwrap_or(frame), _memory }.into(),
+                )
             }
             BaseCommand { send_receipt: Some(receipt), .. } => {
                 Event::Receipt((receipt.producer_id, receipt.sequence_id), Ok(()))

@@ -160,8 +160,14 @@ impl Link {
         while !unanswered.is_empty() {
             match timeout(TIMEOUT, self.session.events.recv()).await {
                 Ok(Some(Event::Receipt(entry, outcome))) => {
-                    let verdict =
-                        outcome.map_or_else(|refusal| classify(&refusal), |()| Verdict::Delivered);
+                    let verdict = match outcome {
+                        Ok(()) => Verdict::Delivered,
+                        // The broker goes on with later entries, so a retry would be out of order.
+                        Err(Refusal { code: Some(ServerError::NotAllowedError), text }) => {
+                            Verdict::rejected(text)
+                        }
+                        Err(refusal) => classify(&refusal),
+                    };
                     unanswered
                         .remove(&entry)
                         .iter()

@@ -10,7 +10,7 @@ use magnetar_proto::pb::{self, MessageIdData, MessageMetadata};
 
 use super::cluster::{Cluster, Session};
 use super::command;
-use super::connection::{Connection, Event, Refusal};
+use super::connection::{Connection, Delivery, Event, Refusal};
 use super::entry::{self, Record};
 use crate::clock::Time;
 use crate::connectors::SourceSetup;
@@ -24,6 +24,8 @@ use crate::units::MIB;
 const PREFETCH_BYTES: usize = 8 * MIB;
 /// Chunked messages being put together. Past this the oldest is left for the next session.
 const MAX_UNFINISHED: usize = 16;
+/// What an unreadable entry is taken to have used of the permits.
+const USUAL_MAX_BATCH: i64 = 1000;
 
 pub struct Terms {
     pub cluster: Arc<Cluster>,
@@ -67,7 +69,8 @@ struct Open {
 
 #[derive(Default)]
 struct Chunks {
-    uuid: String,
+    /// Each partition numbers its own messages.
+    message: (usize, String),
     ids: Vec<MessageIdData>,
     count: i32,
     body: Vec<u8>,
@@ -120,8 +123,8 @@ impl Subscription {
             };
             match event {
                 Some(Event::Entry(entry)) => {
-                    let (before, (delivery, metadata, body)) = (arrivals.len(), *entry);
-                    self.read(delivery, &metadata, body, &mut arrivals);
+                    let before = arrivals.len();
+                    self.read(*entry, &mut arrivals);
                     bytes +=
                         arrivals[before..].iter().map(|each| each.message.weight()).sum::<usize>();
                 }
@@ -145,13 +148,9 @@ impl Subscription {
         }
     }
 
-    fn read(
-        &mut self,
-        delivery: pb::CommandMessage,
-        metadata: &MessageMetadata,
-        body: Bytes,
-        into: &mut Vec<Arrival>,
-    ) {
+    fn read(&mut self, entry: Delivery, into: &mut Vec<Arrival>) {
+        let Delivery { command: delivery, metadata, body, .. } = entry;
+        let (is_readable, metadata) = (metadata.is_some(), &metadata.unwrap_or_default());
         let index = delivery.consumer_id as usize;
         let Some(consumer) = self.consumers.get_mut(index) else { return };
         // A bit for each message of a batch that no consumer has acknowledged yet.
@@ -163,7 +162,7 @@ impl Subscription {
             true => i64::from(metadata.num_messages_in_batch()),
             false => bits.iter().map(|word| i64::from(word.count_ones())).sum(),
         };
-        consumer.permits -= sent;
+        consumer.permits -= if is_readable { sent } else { USUAL_MAX_BATCH };
         let size = body.len().max(metadata.uncompressed_size() as usize) / sent.max(1) as usize;
         self.usual_size = size.max(self.usual_size / 2);
 
@@ -171,9 +170,13 @@ impl Subscription {
         let origin = Arc::new(self.origin(index, &id, metadata.num_messages_in_batch.is_some()));
         let id =
             MessageIdData { ledger_id: id.ledger_id, entry_id: id.entry_id, ..Default::default() };
-        let Some((ids, body)) = self.assemble(id, metadata, body) else { return };
+        let Some((ids, body)) = self.assemble(index, id, metadata, body) else { return };
         let max_size = self.setup.reading.max_size.0;
         let records = match metadata.total_chunk_msg_size {
+            _ if !is_readable => Err(Fault::new(
+                "malformed",
+                "the entry is damaged, or its key or a property is not UTF-8",
+            )),
             Some(size) if size as usize > max_size => Err(too_large("the message", max_size)),
             _ => entry::unpack(metadata, &body).map_err(|error| Fault::new("malformed", error)),
         };
@@ -215,6 +218,7 @@ impl Subscription {
     /// The entry itself or, if it is a message's last chunk, all of that message.
     fn assemble(
         &mut self,
+        consumer: usize,
         id: MessageIdData,
         metadata: &MessageMetadata,
         body: Bytes,
@@ -222,9 +226,10 @@ impl Subscription {
         if metadata.num_chunks_from_msg() <= 1 {
             return Some((vec![id], body));
         }
-        let known = self.unfinished.iter().position(|chunks| chunks.uuid == metadata.uuid());
+        let message = (consumer, metadata.uuid().to_owned());
+        let known = self.unfinished.iter().position(|chunks| chunks.message == message);
         let mut chunks = known.and_then(|at| self.unfinished.remove(at)).unwrap_or_default();
-        chunks.uuid = metadata.uuid().into();
+        chunks.message = message;
         chunks.ids.push(id);
         // A producer that has reconnected sends some chunks again.
         if metadata.chunk_id() == chunks.count {

@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use super::local::{self, Partial};
 use super::location::{Access, Location, Locator};
 use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
+use crate::message::Download;
 use crate::message::Message;
 use crate::message::json::Scanner;
 use crate::script::{Compiler, Escape, Stop, Template};
@@ -62,10 +63,8 @@ impl Downloader {
             #[cfg(feature = "sftp")]
             Location::Sftp(login, path) => self.sftp.download(&login, &path, &mut partial).await?,
         };
-        let size =
-            size.ok_or_else(|| Verdict::failed("the file changed while it was being read"))?;
-        partial.finish().await?;
-        Ok(Verdict::Downloaded((to.into(), size).into()))
+        size.ok_or_else(|| Verdict::failed("the file changed while it was being read"))?;
+        Ok(Verdict::Downloaded(Download::new(&to, &partial.finish().await?).into()))
     }
 }
 

@@ -10,14 +10,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::{CHUNK, Stamp, partial_name};
-use crate::clock::Time;
 use crate::flow::Verdict;
+use crate::message::Download;
 
 pub fn stamp(metadata: &fs::Metadata) -> Stamp {
-    Stamp {
-        size: metadata.len(),
-        modified: Time(metadata.mtime().saturating_mul(1_000_000) + metadata.mtime_nsec() / 1000),
-    }
+    let Download { size, written, .. } = Download::new("", metadata);
+    Stamp { size, modified: written }
 }
 
 pub fn list(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<(String, Stamp)>> {
@@ -30,7 +28,9 @@ pub fn list(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<(
         let Some(name) = name.ok().filter(|name| is_wanted(name)) else { continue };
         match fs::metadata(entry.path()) {
             Ok(metadata) if metadata.is_file() => files.push((name, stamp(&metadata))),
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            Err(error) if error.kind() != ErrorKind::NotFound && !entry.path().is_symlink() => {
+                return Err(error);
+            }
             _ => {}
         }
     }
@@ -115,12 +115,13 @@ impl Partial {
         copy(from, &mut self.file, patience, |error| classify(&self.target, &error)).await
     }
 
-    pub async fn finish(self) -> Result<(), Verdict> {
+    pub async fn finish(self) -> Result<fs::Metadata, Verdict> {
         let (file, target) = (self.file.into_std().await, self.target.clone());
         blocking(&self.target, move || {
             file.sync_all()?;
             self.path.persist(&target)?;
-            target.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+            target.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())?;
+            file.metadata()
         })
         .await
     }

@@ -57,7 +57,8 @@ impl Sftp {
                 Ok(metadata) if metadata.file_type().is_file() => {
                     files.push((name, stamp(&metadata)))
                 }
-                Err(error) if !is_missing(&error) => return Err(judge(error)),
+                // A link that leads nowhere is no file.
+                Err(error) if !matches!(error, Error::Status(_)) => return Err(judge(error)),
                 _ => {}
             }
         }
@@ -99,24 +100,20 @@ impl Sftp {
         let (session, judge) =
             (self.sessions.get(login, self.patience).await?, self.judge(login, path));
         let (sftp, (folder, name)) = (&session.sftp, path.rsplit_once('/').unwrap_or((".", path)));
-        let partial = format!("{folder}/{}", partial_name(name.as_bytes()));
-        let create = async || {
-            sftp.open_with_flags(
-                &partial,
-                OpenFlags::WRITE | OpenFlags::CREATE | OpenFlags::EXCLUDE,
-            )
-            .await
+        // The usual name lets the next try clear away what a crash has left.
+        let usual = format!("{folder}/{}", partial_name(name.as_bytes()));
+        let own = format!("{usual}.{:016x}", fastrand::u64(..));
+        let create = |name| {
+            sftp.open_with_flags(name, OpenFlags::WRITE | OpenFlags::CREATE | OpenFlags::EXCLUDE)
         };
-        let mut file = match create().await {
-            Ok(file) => file,
-            Err(error) => {
-                if is_missing(&error) {
-                    make_folders(sftp, folder).await;
-                } else {
-                    _ = sftp.remove_file(&partial).await;
-                }
-                create().await.map_err(&judge)?
+        let (mut file, partial) = match create(&usual).await {
+            Ok(file) => (file, &usual),
+            Err(error) if is_missing(&error) => {
+                make_folders(sftp, folder).await;
+                (create(&usual).await.map_err(&judge)?, &usual)
             }
+            // Another worker may be writing it.
+            Err(_) => (create(&own).await.map_err(&judge)?, &own),
         };
         let copied = local::copy(from, &mut file, self.patience, |error| {
             Verdict::failed(format!("{path}: {error}"))
@@ -126,19 +123,17 @@ impl Sftp {
         file.sync_all().await.map_err(&judge)?;
         file.close().await.map_err(|error| judge(error.into()))?;
 
-        // Another worker may have started this file afresh. Under a name of its own, it can be measured.
-        let own = format!("{partial}.{:016x}", fastrand::u64(..));
-        sftp.rename(&partial, &own).await.map_err(&judge)?;
+        if *partial == usual {
+            sftp.rename(&usual, &own).await.map_err(&judge)?;
+        } else {
+            _ = sftp.remove_file(&usual).await;
+        }
         let named = async {
+            // Under the usual name it may have been another worker's. Under its own, it can be measured.
             if sftp.metadata(&own).await.map_err(&judge)?.len() != size {
                 return Err(Verdict::failed(format!("{path}: something else is writing it too")));
             }
-            // SFTP's rename does not replace.
-            if sftp.rename(&own, path).await.is_err() {
-                _ = sftp.remove_file(path).await;
-                sftp.rename(&own, path).await.map_err(&judge)?;
-            }
-            Ok(())
+            replace(sftp, &own, path).await.map_err(&judge)
         };
         let named = named.await;
         if named.is_err() {
@@ -167,4 +162,19 @@ async fn make_folders(sftp: &SftpSession, folder: &str) {
     for end in ends.filter(|&end| end > 0).collect::<Vec<_>>() {
         _ = sftp.create_dir(&folder[..end]).await;
     }
+}
+
+/// SFTP's rename does not replace. The old file is deleted only once the new one has its name.
+async fn replace(sftp: &SftpSession, new: &str, path: &str) -> Result<(), Error> {
+    let Err(refusal) = sftp.rename(new, path).await else { return Ok(()) };
+    let is_in_the_way = matches!(refusal, Error::Status(_))
+        && sftp.metadata(path).await.is_ok_and(|old| old.file_type().is_file());
+    if !is_in_the_way {
+        return Err(refusal);
+    }
+    let old = format!("{new}.old");
+    sftp.rename(path, &old).await?;
+    let renamed = sftp.rename(new, path).await;
+    _ = if renamed.is_ok() { sftp.remove_file(&old).await } else { sftp.rename(&old, path).await };
+    renamed
 }

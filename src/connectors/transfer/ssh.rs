@@ -1,12 +1,13 @@
 //! SFTP sessions, one for each login, opened when first needed.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, bail};
 use quick_cache::sync::Cache;
 use russh::client::{self, Handle, KeyboardInteractiveAuthResponse as Prompted};
-use russh::keys::known_hosts::{known_host_keys, known_host_keys_path};
+use russh::keys::known_hosts::known_host_keys_path;
 use russh::keys::{
     HashAlg, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate, load_secret_key,
 };
@@ -129,14 +130,33 @@ impl HostCheck {
                 PublicKey::from_openssh(key)
                     .context("`host_key` is neither a key nor a fingerprint")?,
             )],
-            (None, Some(file)) => known_host_keys_path(host, *port, file)
-                .with_context(|| format!("cannot read `{file}`"))?,
-            (None, None) => {
-                known_host_keys(host, *port).context("cannot read `~/.ssh/known_hosts`")?
+            (None, file) => {
+                let usual = || Some(std::env::home_dir()?.join(".ssh/known_hosts"));
+                let file = file.as_ref().map(PathBuf::from).or_else(usual).unwrap_or_default();
+                unrevoked_keys(host, *port, &file)
+                    .with_context(|| format!("cannot read `{}`", file.display()))?
             }
         };
         Ok(Self { keys: known.into_iter().map(|(_, key)| key).collect(), fingerprint: None })
     }
+}
+
+/// The library passes over `@revoked` lines, which would leave their keys trusted.
+fn unrevoked_keys(host: &str, port: u16, file: &Path) -> anyhow::Result<Vec<(usize, PublicKey)>> {
+    let (mut keys, text) = (
+        known_host_keys_path(host, port, file)?,
+        std::fs::read_to_string(file).unwrap_or_default(),
+    );
+    for line in text.lines().filter_map(|line| line.trim_start().strip_prefix("@revoked")) {
+        let revoked = line
+            .split_whitespace()
+            .nth(2)
+            .and_then(|key| russh::keys::parse_public_key_base64(key).ok());
+        keys.retain(|(_, key)| {
+            revoked.as_ref().is_none_or(|revoked| revoked.key_data() != key.key_data())
+        });
+    }
+    Ok(keys)
 }
 
 impl client::Handler for HostCheck {

@@ -1,6 +1,7 @@
 //! The `upload` sink.
 
 use std::collections::BTreeMap;
+use std::fs::Metadata;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -100,6 +101,12 @@ impl Uploader {
         let path = Path::new(message.meta.file().ok_or_else(no_file)?);
         let name = path.file_name().and_then(|name| name.to_str()).ok_or_else(no_file)?;
         let (to, (file, stamp)) = (self.to.locate(message)?, local::open(path).await?);
+        let download = message.meta.download();
+        let check = |file: &Metadata| download.as_ref().map_or(Ok(()), |own| own.check(file));
+        file.metadata()
+            .await
+            .and_then(|file| check(&file))
+            .map_err(|error| Verdict::rejected(format!("{}: {error}", path.display())))?;
         match to {
             Location::Local(mut target) => {
                 // A fixed path could only be overwritten by each file in turn, so it is a folder.
@@ -137,6 +144,7 @@ impl Uploader {
             }
         }
         if self.remove
+            && tokio::fs::metadata(path).await.is_ok_and(|file| check(&file).is_ok())
             && let Err(error) = tokio::fs::remove_file(path).await
         {
             tracing::warn!(file = %path.display(), %error, "a file was sent, but cannot be removed");

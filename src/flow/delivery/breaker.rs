@@ -87,6 +87,14 @@ impl Breakers {
         }
     }
 
+    /// The destinations that nothing may be sent to now, and until when.
+    pub fn shut(&self, now: Time) -> impl Iterator<Item = (&str, Time)> {
+        self.troubled.keys().filter_map(move |destination| match self.gate(destination, now) {
+            Gate::Shut { until } => Some((destination.as_str(), until)),
+            _ => None,
+        })
+    }
+
     pub fn is_open(&self, destination: &str) -> bool {
         self.troubled.get(destination).is_some_and(|breaker| breaker.state != State::Closed)
     }

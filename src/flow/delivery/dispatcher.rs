@@ -175,12 +175,17 @@ impl Dispatcher {
             Event::Loaded(lane, claimed) => self.receive_chunk(lane, claimed),
             Event::Surveyed(Lanes { lanes, edition }) => {
                 (self.surveys, self.edition) = (self.surveys - 1, self.edition.max(edition));
+                // Or nodes would wake each other for ever, each giving back what it cannot send.
+                let shut = self.breakers.shut(self.now);
+                let shut =
+                    BTreeMap::from_iter(shut.map(|(name, until)| (LaneId::unordered(name), until)));
                 let waiting = lanes.into_iter().filter(|&(_, unleased)| unleased > 0);
                 for lane in waiting.map(|(lane, _)| LaneId(lane)) {
                     if lane.is_ordered() && self.parking.has(lane) {
                         self.parking.extend(lane, self.now);
                     } else {
-                        self.parking.wake_by(lane, self.now, self.waiting.has_lane(lane));
+                        let time = shut.get(&lane).copied().unwrap_or(self.now);
+                        self.parking.wake_by(lane, time, self.waiting.has_lane(lane));
                     }
                 }
             }

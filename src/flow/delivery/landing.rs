@@ -84,7 +84,7 @@ impl Dispatcher {
                 answered.push(self.send_on(item));
             }
             Verdict::Downloaded(file) => {
-                item.message.meta.set_download(&file.0, file.1);
+                item.message.meta.set_download(*file);
                 answered.push(self.send_on(item));
             }
             Verdict::Discarded(reason) => {

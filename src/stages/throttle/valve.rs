@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use futures_util::future::join_all;
@@ -12,9 +13,10 @@ use super::{Bill, CATCH_UP, Pace};
 use crate::clock::Time;
 use crate::flow::{Batch, Context, Demand, Next, Outlet, Phase, Reach, Resident, decode};
 use crate::message::{Custody, Envelope, Intake, Settled, Ticket};
-use crate::store::{self, Claim, Claimed, Entry, Kind, Op, QueueId, Rank};
+use crate::store::{self, Claim, Claimed, Entry, Kind, Op, POLL, QueueId, Rank, Table};
 
 const MAX_RELEASE: usize = 1024;
+const STALL: Duration = Duration::from_millis(500);
 
 pub struct Setting {
     pub(super) pace: Pace,
@@ -197,9 +199,14 @@ impl Task {
             let refused = Vec::from_iter(claimed.entries.drain(granted..).map(|entry| entry.rank));
             let has_more = claimed.next.is_some() || !refused.is_empty();
             let left = if has_more { count.saturating_sub(granted) } else { 0 };
+            // What another node has leased comes back if that node dies.
+            let (left, not_before) = match left {
+                0 if claimed.is_contested => (1, now + POLL),
+                _ => (left, now),
+            };
             if left > 0 {
                 self.waiting.insert(lane, (left, paid_until));
-                self.turns.insert((pace.next_turn(paid_until).max(now), lane));
+                self.turns.insert((pace.next_turn(paid_until).max(not_before), lane));
             }
             gone += count - left;
             unpaid.extend(
@@ -247,10 +254,19 @@ impl Task {
         if bills.is_empty() {
             return Ok(Vec::new());
         }
+        let clock = self.context.clock;
         let paying = self.context.store.consult(move |tables| {
-            tables.edit(&queue, |payments| {
-                bills.iter().map(|bill| pace.pay(payments, bill, now)).collect()
-            })
+            // Time in which the store was out of reach earns no turns.
+            let stall =
+                Some(clock.now().since(now)).filter(|&stall| stall > STALL).unwrap_or_default();
+            let pay = |payments: &mut Table<'_>, bill: &Bill| {
+                pace.pay(
+                    payments,
+                    &Bill { paid_until: bill.paid_until + stall, ..*bill },
+                    now + stall,
+                )
+            };
+            tables.edit(&queue, |payments| bills.iter().map(|bill| pay(payments, bill)).collect())
         });
         paying.await
     }

@@ -141,13 +141,16 @@ impl Queues {
                 None => Vec::new(),
             }),
             Read::Lease(id, ranks) => Answer::Entries(self.lease(id, ranks)?),
-            Read::Lanes(id, _) => {
-                let lanes = self.queues.range(id.lane(0)..=id.lane(u64::MAX));
-                let lanes = lanes.map(|(id, queue)| (id.lane, queue.unleased())).collect();
-                Answer::Lanes(Lanes { lanes, edition: 0 })
-            }
+            Read::Lanes(id, _) => Answer::Lanes(self.lanes(id.lane(0), usize::MAX)),
+            Read::NextLanes(id, count) => Answer::Lanes(self.lanes(id.clone(), *count)),
             Read::Values(prefix) => Answer::Values(self.values(prefix.as_bytes())?),
         })
+    }
+
+    fn lanes(&self, from: QueueId, count: usize) -> Lanes {
+        let last = from.lane(u64::MAX);
+        let lanes = self.queues.range(from..=last).take(count);
+        Lanes { lanes: lanes.map(|(id, queue)| (id.lane, queue.unleased())).collect(), edition: 0 }
     }
 
     fn lease(&mut self, id: &QueueId, ranks: &[Rank]) -> Result<Vec<Entry>, Error> {

@@ -24,7 +24,7 @@ pub enum Change {
 #[derive(Default)]
 pub struct Leases {
     held: HashMap<QueueId, HashMap<Rank, Affinity>>,
-    /// Lost with an earlier seat, by sequence number. The message is still on its way in this process,
+    /// Lost with an earlier seat or in a crash, by sequence number. The message is still on its way in this process,
     /// so until it is done with, this node neither changes the entry nor claims it again.
     forfeited: HashMap<u64, (QueueId, Rank)>,
     /// Goes up when that has made entries claimable again.
@@ -85,10 +85,12 @@ impl Leases {
         }
     }
 
-    pub fn forfeit_all(&mut self) {
-        for (queue, held) in self.held.drain() {
-            self.forfeited.extend(held.keys().map(|&rank| (rank.sequence, (queue.clone(), rank))));
+    fn forfeit(&mut self, is_lost: impl Fn(&Rank) -> bool) {
+        for (queue, held) in &mut self.held {
+            let lost = held.extract_if(|rank, _| is_lost(rank));
+            self.forfeited.extend(lost.map(|(rank, _)| (rank.sequence, (queue.clone(), rank))));
         }
+        self.held.retain(|_, held| !held.is_empty());
     }
 
     /// Writes the lanes that `changes` touches, as they will be.
@@ -111,10 +113,15 @@ impl Leases {
         Ok(try_join_all(writes).await.map(drop)?)
     }
 
-    /// A claim is committed without a sync, so after a broken connection the database may be behind
-    /// this node, or ahead of it.
-    pub async fn publish_all(&self, db: &Object, slot: i64) -> Result<(), Trouble> {
-        db.execute("DELETE FROM humpyard_leases WHERE slot = $1", &[&slot]).await?;
+    /// A claim is committed without a sync, so after a broken connection the database may be ahead of
+    /// this node, or behind it. What it has forgotten, another node may have claimed since.
+    pub async fn reconcile(&mut self, db: &Object, slot: i64) -> Result<(), Trouble> {
+        let erase = "DELETE FROM humpyard_leases WHERE slot = $1 RETURNING ranks";
+        let mut stored = HashSet::default();
+        for row in db.query(erase, &[&slot]).await? {
+            stored.extend(row.try_get::<_, Vec<Wide>>(0)?.into_iter().map(Rank::from));
+        }
+        self.forfeit(|rank| !stored.contains(rank));
         let unchanged = self.held.keys().map(|queue| (queue.clone(), HashMap::default())).collect();
         self.publish(db, slot, &unchanged).await
     }

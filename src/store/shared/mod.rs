@@ -167,7 +167,7 @@ impl Shared {
             tracing::warn!(
                 "the other nodes took this one for dead; what it had under way may be repeated"
             );
-            self.leases.forfeit_all();
+
             seat = Seat::take(db).await?;
             self.seat.send_replace(seat);
         }
@@ -175,7 +175,7 @@ impl Shared {
         seat.label(db).await?;
         db.batch_execute("BEGIN").await?;
         seat.fence(db, self.sequence.tick(), stamp).await?;
-        self.leases.publish_all(db, seat.slot).await?;
+        self.leases.reconcile(db, seat.slot).await?;
         Ok(db.batch_execute("COMMIT").await?)
     }
 

@@ -43,6 +43,8 @@ const FETCH: &str = "
         SELECT (SELECT ctid FROM humpyard_entries WHERE digest = wanted) FROM unnest($5::uuid[]) wanted))";
 const LANES: &str =
     "SELECT lane, len, edition FROM humpyard_lanes WHERE queue = $1 AND edition > $2";
+const NEXT_LANES: &str = "SELECT lane, len, edition FROM humpyard_lanes WHERE queue = $1 AND lane >= $2 ORDER BY lane LIMIT $3";
+
 const VALUES: &str =
     "SELECT key, value FROM humpyard_values WHERE key >= $1 AND key < $1 || '\\xff'::bytea";
 const TALLIES: &str =
@@ -95,7 +97,7 @@ pub async fn fetch(
 pub fn leases_in(read: &Read) -> Option<&QueueId> {
     match read {
         Read::Claim(queue, _) | Read::Lease(queue, _) => Some(queue),
-        Read::Scan(..) | Read::Lanes(..) | Read::Values(_) => None,
+        Read::Scan(..) | Read::Lanes(..) | Read::NextLanes(..) | Read::Values(_) => None,
     }
 }
 
@@ -172,7 +174,16 @@ impl Shared {
                 let range = Range { queue, ranks, count, bytes: MAX_PAGE_BYTES, claimant: None };
                 Answer::Entries(range.read(db).await?.0)
             }
-            Read::Lanes(queue, since) => Answer::Lanes(self.lanes(db, queue, *since).await?),
+            Read::Lanes(queue, since) => {
+                let (id, lanes) = (address(queue).0, db.prepare_cached(LANES).await?);
+                let rows = db.query(&lanes, &[&id, &since.cast_signed()]).await?;
+                Answer::Lanes(self.lanes(queue, &rows, *since)?)
+            }
+            Read::NextLanes(queue, count) => {
+                let ((id, lane), lanes) = (address(queue), db.prepare_cached(NEXT_LANES).await?);
+                let rows = db.query(&lanes, &[&id, &lane, &(*count as i64)]).await?;
+                Answer::Lanes(self.lanes(queue, &rows, 0)?)
+            }
             Read::Values(prefix) => {
                 let rows =
                     db.query(&db.prepare_cached(VALUES).await?, &[&prefix.as_bytes()]).await?;
@@ -201,14 +212,11 @@ impl Shared {
             let ranks = [Rank { order, ..Rank::FIRST }, Rank::LAST];
             Ok(Range { queue, ranks, count: 0, bytes: 0, claimant }.read(db).await?.1)
         };
-        let is_contested = async {
-            let (id, lane) = address(queue);
-            Ok(db
-                .query_one(&db.prepare_cached(IS_CONTESTED).await?, &[&id, &lane, &slot])
-                .await?
-                .try_get(0)?)
-        };
-        let ((entries, left), later, is_contested) = try_join3(due, later, is_contested).await?;
+        // Asked first: if nobody had leases then, the entries are read as their last holder left them.
+        let ((id, lane), contested) = (address(queue), db.prepare_cached(IS_CONTESTED).await?);
+        let is_contested =
+            async { Ok(db.query_one(&contested, &[&id, &lane, &slot]).await?.try_get(0)?) };
+        let (is_contested, (entries, left), later) = try_join3(is_contested, due, later).await?;
         Ok(Claimed { entries, next: left.or(later).map(|rank| rank.order), is_contested })
     }
 
@@ -232,11 +240,11 @@ impl Shared {
         Ok(entries)
     }
 
-    async fn lanes(&self, db: &Object, queue: &QueueId, since: u64) -> Result<Lanes, Trouble> {
-        let ((id, _), mut found) = (address(queue), Lanes { lanes: Vec::new(), edition: since });
-        for row in db.query(&db.prepare_cached(LANES).await?, &[&id, &since.cast_signed()]).await? {
+    fn lanes(&self, queue: &QueueId, rows: &[Row], since: u64) -> Result<Lanes, Trouble> {
+        let mut found = Lanes { lanes: Vec::new(), edition: since };
+        for row in rows {
             let number = |column| row.try_get(column).map(i64::cast_unsigned);
-            let lane = number(0)?;
+            let lane = schema::lane_of(row.try_get(0)?);
             found
                 .lanes
                 .push((lane, number(1)?.saturating_sub(self.leases.count(&queue.lane(lane)))));

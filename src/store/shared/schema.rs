@@ -58,7 +58,12 @@ pub fn parse_name(name: &str) -> Result<QueueId, Error> {
 
 /// The `queue` and `lane` columns.
 pub fn address(queue: &QueueId) -> (i64, i64) {
-    (hash(name(queue).as_bytes()), queue.lane.cast_signed())
+    (hash(name(queue).as_bytes()), queue.lane.cast_signed() ^ i64::MIN)
+}
+
+/// The top bit is flipped, so that the column sorts as lanes do.
+pub fn lane_of(column: i64) -> u64 {
+    (column ^ i64::MIN).cast_unsigned()
 }
 
 pub fn digest((queue, lane): (i64, i64), unique: &[u8]) -> Wide {
