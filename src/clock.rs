@@ -69,12 +69,38 @@ impl fmt::Display for Time {
 #[derive(Clone, Copy, Debug)]
 pub enum Clock {
     System,
+    /// The clock of `humpyard test`.
+    Stopwatch(&'static Stopwatch),
     /// Follows tokio's clock, which can be paused.
     #[cfg(test)]
     Virtual {
         origin: tokio::time::Instant,
         at_origin: Time,
     },
+}
+
+/// Follows tokio's paused clock, but only while it is told to. Tokio's own has to move on for anyone to
+/// learn that all tasks are idle.
+#[derive(Debug)]
+pub struct Stopwatch(parking_lot::Mutex<(Time, Option<tokio::time::Instant>)>);
+
+impl Stopwatch {
+    /// Its few bytes are never freed, which lets a [`Clock`] be copied.
+    pub fn stopped_at(time: Time) -> &'static Self {
+        Box::leak(Box::new(Self((time, None).into())))
+    }
+
+    pub async fn run_for(&self, duration: Duration) {
+        self.0.lock().1 = Some(tokio::time::Instant::now());
+        tokio::time::sleep(duration).await;
+        let (shown, started) = &mut *self.0.lock();
+        (*shown, *started) = (*shown + duration, None);
+    }
+
+    fn now(&self) -> Time {
+        let (shown, started) = *self.0.lock();
+        shown + started.map(|started| started.elapsed()).unwrap_or_default()
+    }
 }
 
 impl Clock {
@@ -87,9 +113,15 @@ impl Clock {
         match self {
             #[expect(clippy::disallowed_methods, reason = "this is the clock")]
             Self::System => Time(jiff::Timestamp::now().as_microsecond()),
+            Self::Stopwatch(stopwatch) => stopwatch.now(),
             #[cfg(test)]
             Self::Virtual { origin, at_origin } => *at_origin + origin.elapsed(),
         }
+    }
+
+    /// From 0 to 1, to spread waits out. A pipeline's tests get none, so that they can name exact times.
+    pub fn jitter(&self) -> f64 {
+        if matches!(self, Self::Stopwatch(_)) { 0.0 } else { fastrand::f64() }
     }
 
     /// Returns once `now() >= time`, or never for `None`.
@@ -102,7 +134,8 @@ impl Clock {
             if left.is_zero() {
                 return;
             }
-            tokio::time::sleep(left.min(RECHECK)).await;
+            tokio::time::sleep(if matches!(self, Self::System) { left.min(RECHECK) } else { left })
+                .await;
         }
     }
 }

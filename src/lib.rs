@@ -6,6 +6,8 @@ mod cli;
 
 mod admin;
 
+mod rehearsal;
+
 mod runtime;
 
 mod pipeline;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls_platform_verifier::BuilderVerifierExt;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::yaml::{Error, Shorthand};
@@ -12,7 +13,7 @@ use crate::yaml::{Error, Shorthand};
 /// `true`, or the files to use. The server's certificate and name are always checked.
 pub type TlsOptions = Shorthand<bool, Tls>;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
     /// PEM file of the authority that signed the server's certificate. Default: the system's.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub const KIB: usize = 1 << 10;
@@ -13,8 +14,9 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 /// A duration in an option: `250ms`, `1h30m`.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", title = "duration")]
 pub struct Period(pub Duration);
 
 impl TryFrom<String> for Period {
@@ -26,8 +28,9 @@ impl TryFrom<String> for Period {
 }
 
 /// A number of bytes in an option: `64KiB`, `10MB`.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", title = "size")]
 pub struct Size(pub usize);
 
 impl TryFrom<String> for Size {
@@ -47,8 +50,9 @@ pub fn display_size(bytes: usize) -> impl std::fmt::Display {
 }
 
 /// `100/s`, `20/m`, `5/10s`: kept as the time between two messages.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", title = "rate")]
 pub struct Rate(pub Duration);
 
 impl TryFrom<String> for Rate {
@@ -70,8 +74,9 @@ impl TryFrom<String> for Rate {
 }
 
 /// An IANA name, such as `Asia/Shanghai`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", title = "time zone")]
 pub struct Zone(pub jiff::tz::TimeZone);
 
 impl Default for Zone {

@@ -4,13 +4,17 @@ use std::sync::Arc;
 
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
+use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::Shared;
 use super::stored::{self, Action, Done, Page, Selector, Shelf};
+use super::{history, overview, tap};
 use crate::connectors::http::server::Refusal;
+use crate::flow::jobs;
 use crate::runtime::status::Status;
 
 type Reply<T> = Result<Json<T>, Refusal>;
@@ -20,6 +24,10 @@ pub fn routes() -> Router<Arc<Shared>> {
         .route("/status", get(status))
         .route("/pause", post(async |state, target| set_paused(state, target, true).await))
         .route("/resume", post(async |state, target| set_paused(state, target, false).await))
+        .route("/history", get(history))
+        .route("/overview", get(overview))
+        .route("/jobs", get(recent_jobs))
+        .route("/tap", post(tap))
         .route("/{shelf}", get(list))
         .route("/{shelf}/{action}", post(act))
 }
@@ -39,6 +47,44 @@ pub struct Listing {
 
 async fn status(State(shared): State<Arc<Shared>>) -> Reply<Status> {
     Ok(Json(shared.runtime()?.status().await))
+}
+
+#[derive(Deserialize)]
+struct OfPipeline {
+    pipeline: String,
+}
+
+async fn history(
+    State(shared): State<Arc<Shared>>,
+    Query(of): Query<OfPipeline>,
+) -> Json<Vec<history::Sample>> {
+    Json(shared.history.of(&of.pipeline))
+}
+
+async fn overview(
+    State(shared): State<Arc<Shared>>,
+    Query(selector): Query<Selector>,
+) -> Reply<overview::Overview> {
+    overview::of_held(&shared.runtime()?.context, &selector).await.map(Json).map_err(Refusal::busy)
+}
+
+async fn recent_jobs(State(shared): State<Arc<Shared>>) -> Reply<Vec<Value>> {
+    let context = &shared.runtime()?.context;
+    let describe = |(id, created, job): (u128, crate::clock::Time, jobs::Job)| {
+        let mut progress = job.progress();
+        (progress["job"], progress["source"]) = (format!("{id:032x}").into(), job.source.into());
+        progress["created"] = created.to_string().into();
+        progress
+    };
+    let recent = jobs::recent(&context.store, context.clock.now()).await.map_err(Refusal::busy)?;
+    Ok(Json(recent.into_iter().map(describe).collect()))
+}
+
+async fn tap(
+    State(shared): State<Arc<Shared>>,
+    Json(request): Json<tap::Request>,
+) -> Result<Response, Refusal> {
+    tap::open(shared.runtime()?, &request).map_err(bad_request)
 }
 
 async fn set_paused(
@@ -73,12 +119,10 @@ async fn act(
     }
     let plan = runtime.plan();
     if let Some(to) = selector.to.as_deref().filter(|&to| plan.paths().all(|path| path != to)) {
-        let error = crate::yaml::Error::unknown(
-            "source, stage or sink",
-            to,
-            &plan.paths().collect::<Vec<_>>(),
-        );
-        return Err(bad_request(format!("{error}; {}", error.help.as_deref().unwrap_or_default())));
+        return Err(bad_request(
+            crate::yaml::Error::unknown("source, stage or sink", to, &Vec::from_iter(plan.paths()))
+                .in_one_line(),
+        ));
     }
     // On a task of its own: a client that hangs up must not leave entries leased.
     let work = tokio::spawn(async move {

@@ -1,8 +1,14 @@
-//! The admin address: health checks and a JSON API. The command line is a client of it.
+//! The admin address: health checks, metrics, the dashboard and a JSON API. The command line and the
+//! dashboard are clients of that.
 
 mod api;
+mod dashboard;
 mod guard;
+mod history;
+mod metrics;
+mod overview;
 pub mod stored;
+pub mod tap;
 mod walk;
 
 use std::net::SocketAddr;
@@ -31,6 +37,7 @@ struct Shared {
     is_loopback: bool,
     /// Empty while the store opens and the pipelines load.
     runtime: OnceLock<Arc<Runtime>>,
+    history: history::History,
 }
 
 impl Shared {
@@ -50,10 +57,13 @@ impl Admin {
             token,
             is_loopback: address.ip().is_loopback(),
             runtime: OnceLock::new(),
+            history: history::History::default(),
         });
         let router = Router::new()
             .nest("/api", api::routes())
+            .route("/metrics", get(metrics::scrape))
             .layer(axum::middleware::from_fn_with_state(Arc::clone(&shared), guard::token))
+            .merge(dashboard::routes())
             .route("/healthz", get(async || "ok\n"))
             .route("/readyz", get(ready))
             .layer(axum::middleware::from_fn_with_state(
@@ -68,6 +78,8 @@ impl Admin {
 
     pub fn ready(&self, runtime: &Arc<Runtime>) {
         _ = self.shared.runtime.set(Arc::clone(runtime));
+        let (shared, runtime) = (Arc::clone(&self.shared), Arc::clone(runtime));
+        tokio::spawn(async move { shared.history.keep(&runtime).await });
     }
 }
 

@@ -12,7 +12,6 @@ use crate::flow::rendezvous::key_of;
 use crate::flow::{Context, Delivery, jobs, upload};
 use crate::message::{Death, Message, View};
 use crate::runtime::{self, is_within};
-use crate::secret::is_credential_header;
 use crate::store::{self, Entry, Kind, Op, QueueId, Rank, Role, Store, Tables};
 
 const SCAN_PAGE: usize = 1024;
@@ -60,6 +59,9 @@ pub struct Selector {
     /// Only the one with this id
     #[arg(long)]
     pub id: Option<String>,
+    /// Only those with this text in their payload, key, id or error
+    #[arg(long, value_name = "TEXT")]
+    pub contains: Option<String>,
     /// All of them
     #[arg(long)]
     #[serde(default)]
@@ -104,7 +106,7 @@ struct HoldView {
     held_under: Option<String>,
 }
 
-fn reason_held(kind: Kind) -> &'static str {
+pub(super) fn reason_held(kind: Kind) -> &'static str {
     match kind {
         Kind::Priority => "priority",
         Kind::Delay => "delay",
@@ -122,13 +124,19 @@ fn reason_held(kind: Kind) -> &'static str {
 impl Selector {
     pub fn is_empty(&self) -> bool {
         !self.all
-            && [&self.pipeline, &self.reason, &self.key, &self.id].iter().all(|part| part.is_none())
+            && [&self.pipeline, &self.reason, &self.key, &self.id, &self.contains]
+                .iter()
+                .all(|part| part.is_none())
     }
 
     pub(super) fn walk<'a>(&self, store: &'a Store, shelf: Shelf) -> Walk<'a> {
+        Walk::new(store, |queue| self.covers(shelf, queue))
+    }
+
+    pub(super) fn covers(&self, shelf: Shelf, queue: &QueueId) -> bool {
         let is_on_shelf =
-            |kind: Kind| if shelf == Shelf::Dead { kind == Kind::Dead } else { kind.is_held() };
-        Walk::new(store, |queue| is_on_shelf(queue.kind) && self.may_be_in(queue))
+            if shelf == Shelf::Dead { queue.kind == Kind::Dead } else { queue.kind.is_held() };
+        is_on_shelf && self.may_be_in(queue)
     }
 
     fn may_be_in(&self, queue: &QueueId) -> bool {
@@ -155,7 +163,15 @@ impl Selector {
         (queue.kind != Kind::Dead || message.meta.death.as_deref().is_some_and(is_this_death))
             && self.key.as_deref().is_none_or(has_key)
             && self.id.as_deref().is_none_or(|id| id == message.meta.id())
+            && self.contains.as_deref().is_none_or(|text| mentions(message, text))
     }
+}
+
+fn mentions(message: &Message, text: &str) -> bool {
+    let (id, error) =
+        (message.meta.id(), message.meta.death.as_ref().map(|death| death.error.as_bytes()));
+    let parts = [Some(message.bytes()), message.key.as_deref(), Some(id.as_bytes()), error];
+    parts.into_iter().flatten().any(|part| memchr::memmem::find(part, text.as_bytes()).is_some())
 }
 
 pub async fn list(
@@ -199,12 +215,8 @@ fn describe(queue: &QueueId, entry: &Entry, mut message: Message) -> Listed {
         held_under: key_of(entry).map(|key| String::from_utf8_lossy(key).into()),
     });
     message.meta.death.take_if(|_| hold.is_some());
-    let mut view = message.view();
-    view.headers
-        .iter_mut()
-        .filter(|(name, _)| is_credential_header(name))
-        .for_each(|(_, value)| *value = "***".into());
-    Listed { message: view, hold }
+    message.mask_credentials();
+    Listed { message: message.view(), hold }
 }
 
 /// Each page of changes is one commit, after which `edited` is called.
@@ -216,7 +228,7 @@ pub async fn act(
 ) -> anyhow::Result<Done> {
     ensure!(
         !selector.is_empty(),
-        "choose messages with `pipeline`, `reason`, `key` or `id`, or say `all`"
+        "choose messages with `pipeline`, `reason`, `key`, `id` or `contains`, or say `all`"
     );
     let store = &context.store;
     // What arrives from now on, such as a replayed message that dies again, is left alone.

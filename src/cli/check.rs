@@ -5,9 +5,6 @@ use std::process::ExitCode;
 
 use super::Outcome;
 use super::options::Paths;
-use crate::clock::Clock;
-use crate::pipeline::Plan;
-use crate::yaml::Settings;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  humpyard check pipelines/")]
@@ -18,11 +15,7 @@ pub struct Args {
 
 impl Args {
     pub fn execute(self) -> Outcome {
-        let plan = Plan::compile(
-            &self.paths.roots()?.read()?,
-            &Settings::from_environment(),
-            Clock::System,
-        )?;
+        let plan = self.paths.compile()?;
         for pipeline in &plan.pipelines {
             writeln!(std::io::stdout(), "ok  {}", pipeline.file.path.display())?;
         }

@@ -30,13 +30,18 @@ enum Format {
 }
 
 impl Options {
-    pub fn install(&self) {
+    /// With `scripts_only`, the engine keeps quiet unless `debug` is asked for: tests make it fail on purpose.
+    pub fn install(&self, scripts_only: bool) {
+        let engine = if scripts_only && self.log_level < LevelFilter::DEBUG {
+            LevelFilter::OFF
+        } else {
+            self.log_level
+        };
         // Libraries' own logs stay off: they repeat what is reported here, and may show credentials.
-        let own = Targets::new()
-            .with_target("humpyard", self.log_level)
-            .with_target("script", self.log_level);
+        let own =
+            Targets::new().with_target("humpyard", engine).with_target("script", self.log_level);
         let layer = tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
+            .with_writer(|| super::progress::AboveTheBar)
             .with_target(false)
             .log_internal_errors(false);
         let layer = match self.log_format {
@@ -44,6 +49,10 @@ impl Options {
             Format::Json => layer.json().flatten_event(true).boxed(),
         };
         tracing_subscriber::registry().with(layer).with(own).init();
+    }
+
+    pub fn is_for_a_person(&self) -> bool {
+        self.log_format == Format::Text && std::io::stderr().is_terminal()
     }
 
     /// The error that ends the process.

@@ -2,16 +2,25 @@
 
 mod check;
 mod client;
+mod graph;
+mod init;
 mod logging;
 mod options;
+mod otlp;
 mod pause;
+mod progress;
 mod run;
+mod schema;
 mod status;
 mod stored;
+mod tap;
+mod test;
 
 use std::io::IsTerminal;
+use std::io::Write;
 use std::process::ExitCode;
 
+use clap::CommandFactory;
 use clap::{Parser, Subcommand};
 
 use crate::yaml::Diagnostics;
@@ -22,7 +31,7 @@ const MADE_DEAD_LETTERS: u8 = 3;
 
 /// A message pipeline runtime with real priority, durable timers and dead-letter tools.
 #[derive(Parser)]
-#[command(name = "humpyard", version, after_help = EXIT_STATUS)]
+#[command(name = "humpyard", version, after_help = AFTER_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -30,7 +39,8 @@ struct Cli {
     logging: logging::Options,
 }
 
-const EXIT_STATUS: &str = "Exit status: 0 fine; 1 a failure at run time; 2 bad usage or a bad pipeline; \
+const AFTER_HELP: &str = "Examples:\n  humpyard init\n  humpyard test\n  humpyard run pipelines/\n\n\
+Exit status: 0 fine; 1 a failure at run time or a failed test; 2 bad usage or a bad pipeline; \
                            3 a run that ended by itself and made dead letters.";
 
 #[derive(Subcommand)]
@@ -39,8 +49,19 @@ enum Command {
     Run(run::Args),
     /// Report every error that can be known without connecting
     Check(check::Args),
+    /// Run the pipelines' tests, with stand-ins and on a virtual clock
+    Test(test::Args),
+    /// Make a starter `pipelines/` and `plugins/` here, with a test
+    #[command(after_help = "Example:\n  humpyard init && humpyard test && humpyard run")]
+    Init,
+    /// Print the JSON Schema with which editors complete and check pipeline files
+    Schema(schema::Args),
+    /// Draw pipelines as a Mermaid flowchart
+    Graph(graph::Args),
     /// Show what a running process is doing, and what is holding it up
     Status(status::Args),
+    /// Stream a sample of the messages at a source, a stage or a sink
+    Tap(tap::Args),
     /// Pause a pipeline or a part of one, until resumed
     Pause(pause::Args),
     /// Resume a pipeline or a part of one
@@ -51,6 +72,12 @@ enum Command {
     /// List, release, cancel or move held messages
     #[command(subcommand)]
     Held(stored::Held),
+    /// Print a script that completes commands in a shell
+    #[command(after_help = "Example:\n  source <(humpyard completions bash)")]
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Why a command did not succeed. Each kind has its exit status.
@@ -72,9 +99,9 @@ type Outcome = Result<ExitCode, Failure>;
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    cli.logging.install();
+    cli.logging.install(matches!(cli.command, Command::Test(_)));
     let outcome = tokio::runtime::Runtime::new().map_err(Failure::from).and_then(|executor| {
-        let outcome = executor.block_on(cli.command.execute());
+        let outcome = executor.block_on(cli.command.execute(&cli.logging));
         // A thread that is stuck on a dead disk or a blocked pipe must not keep the process alive.
         executor.shutdown_background();
         outcome
@@ -101,10 +128,21 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 }
 
 impl Command {
-    async fn execute(self) -> Outcome {
+    async fn execute(self, logging: &logging::Options) -> Outcome {
         match self {
-            Self::Run(args) => args.execute().await,
+            Self::Run(args) => args.execute(logging.is_for_a_person()).await,
             Self::Check(args) => args.execute(),
+            Self::Test(args) => tokio::task::spawn_blocking(|| args.execute()).await?,
+            Self::Init => init::execute(),
+            Self::Schema(args) => args.execute(),
+            Self::Graph(args) => args.execute(),
+            Self::Tap(args) => args.execute().await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "humpyard", &mut script);
+                std::io::stdout().write_all(&script)?;
+                Ok(ExitCode::SUCCESS)
+            }
             Self::Status(args) => args.execute().await,
             Self::Pause(args) => args.execute(true).await,
             Self::Resume(args) => args.execute(false).await,

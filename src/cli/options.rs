@@ -3,9 +3,12 @@
 use std::path::PathBuf;
 
 use super::Failure;
+use crate::clock::Clock;
+use crate::pipeline::Plan;
 use crate::pipeline::Roots;
 use crate::secret::Secret;
 use crate::store::Store;
+use crate::yaml::Settings;
 
 pub const DEFAULT_ADMIN: &str = "127.0.0.1:4870";
 pub const DEFAULT_DATA: &str = "humpyard-data";
@@ -13,7 +16,7 @@ pub const DEFAULT_DATA: &str = "humpyard-data";
 #[derive(clap::Args)]
 pub struct Paths {
     /// Pipeline files, or folders to search for them
-    #[arg(required = true, value_name = "PATH")]
+    #[arg(default_value = "pipelines", value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// The folder of Rhai plugins [default: ./plugins]
     #[arg(long, value_name = "DIR", env = "HUMPYARD_PLUGINS")]
@@ -21,6 +24,10 @@ pub struct Paths {
 }
 
 impl Paths {
+    pub fn compile(self) -> Result<Plan, Failure> {
+        Ok(Plan::compile(&self.roots()?.read()?, &Settings::from_environment(), Clock::System)?)
+    }
+
     pub fn roots(self) -> Result<Roots, Failure> {
         if let Some(missing) = self.plugins.as_ref().filter(|folder| !folder.is_dir()) {
             return Err(Failure::Usage(format!(
@@ -51,8 +58,7 @@ pub struct SharedStore {
 #[cfg(feature = "postgres")]
 pub async fn join(url: &Secret, limit: u64) -> Result<Store, Failure> {
     let invalid = |error: crate::yaml::Error| {
-        let help = error.help.as_ref().map(|help| format!("; {help}")).unwrap_or_default();
-        Failure::Usage(format!("{}{help}", error.message.replace("`url`", "`--store`")))
+        Failure::Usage(error.in_one_line().replace("`url`", "`--store`"))
     };
     let database = crate::database::Database::compile(url, None).map_err(invalid)?;
     Ok(Store::join(database, crate::message::Message::key_in, limit).await?)

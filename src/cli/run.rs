@@ -1,17 +1,21 @@
 //! `run`.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Instant;
 
 use anyhow::anyhow;
 
 use super::options::{AdminToken, DEFAULT_ADMIN, DEFAULT_DATA, Paths, SharedStore, join};
 use super::{Failure, MADE_DEAD_LETTERS, Outcome};
+use super::{otlp, progress};
 use crate::admin::Admin;
 use crate::clock::Clock;
 use crate::connectors::http::server::Address;
 use crate::flow::Context;
 use crate::pipeline::Plan;
+use crate::runtime::Totals;
 use crate::runtime::{Ending, Runtime, Supervisor};
 use crate::store::{Disk, Embedded, Store};
 use crate::units::Size;
@@ -33,20 +37,24 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", env = "HUMPYARD_STORE_LIMIT", default_value = "32GiB")]
     #[arg(value_parser = |text: &str| Size::try_from(text.to_owned()))]
     store_limit: Size,
-    /// The address for health checks and the admin API, or `off` [default: 127.0.0.1:4870]
+    /// The address for the dashboard, metrics, health checks and the API, or `off` [default: 127.0.0.1:4870]
     #[arg(long, value_name = "ADDR", env = "HUMPYARD_ADMIN")]
     admin: Option<String>,
     #[command(flatten)]
     token: AdminToken,
+    #[command(flatten)]
+    traces: otlp::Options,
 }
 
 impl Args {
-    pub async fn execute(self) -> Outcome {
+    pub async fn execute(self, is_watched: bool) -> Outcome {
+        let began = Instant::now();
         let (roots, settings) = (self.paths.roots()?, Settings::from_environment());
         let files = roots.read()?;
         let plan = Plan::compile(&files, &settings, Clock::System)?;
         // Connections must not be able to use up the descriptors that the store needs.
         _ = rlimit::increase_nofile_limit(65_536);
+        let _traces = self.traces.start()?;
         let supervisor = Supervisor::new()?;
         let admin = start_admin(self.admin.as_deref(), self.token)?;
 
@@ -67,13 +75,24 @@ impl Args {
         admin.iter().for_each(|admin| admin.ready(&runtime));
         tracing::info!(pipelines, "running");
 
+        let bar = progress::Bar::show(&runtime, is_watched);
         let ending = supervisor.run(&runtime, roots, files, &settings).await?;
-        let dead_letters = runtime.dead_letters_made();
-        tracing::info!(
-            dead_letters,
-            "{}",
-            if ending == Ending::Finished { "finished" } else { "stopped" }
+        drop(bar);
+        let (totals, word) = (
+            runtime.grand_totals(),
+            if ending == Ending::Finished { "finished" } else { "stopped" },
         );
+        let Totals { read, delivered, discarded, dead: dead_letters, held } = totals;
+        if is_watched {
+            _ = writeln!(
+                std::io::stderr(),
+                "{word} in {:.1?}: {}",
+                began.elapsed(),
+                progress::counts(totals)
+            );
+        } else {
+            tracing::info!(read, delivered, discarded, dead_letters, held, "{word}");
+        }
         Ok(if ending == Ending::Finished && dead_letters > 0 {
             MADE_DEAD_LETTERS.into()
         } else {

@@ -134,7 +134,7 @@ impl Args {
     async fn execute(self, action: Action, verb: &str) -> Outcome {
         if self.selector.is_empty() {
             return Err(Failure::Usage(
-                "choose messages with --pipeline, --reason, --key or --id, or say --all".into(),
+                "choose messages with --pipeline, --reason, --key, --id or --contains, or say --all".into(),
             ));
         }
         let Done { count, busy } = match self.open_store().await? {

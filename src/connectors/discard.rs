@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Output, SinkOptions, SinkUse};
+use crate::flow::Rehearsal;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::script::Compiler;
 use crate::yaml::Error;
 
 /// Drops every message, counting it as `discarded`.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DiscardOptions {}
 
@@ -24,6 +26,10 @@ impl SinkOptions for DiscardOptions {
 
 #[async_trait]
 impl Sink for DiscardOptions {
+    fn rehearsal(&self) -> Rehearsal {
+        Rehearsal::Runs
+    }
+
     fn defaults(&self) -> SinkDefaults {
         SinkDefaults::batches_of(4096)
     }

@@ -26,6 +26,12 @@ pub fn append(message: &Message, out: &mut Vec<u8>) -> Verdict {
     Verdict::Delivered
 }
 
+pub fn check(message: &Message) -> Result<(), Verdict> {
+    Some(append(message, &mut Vec::new()))
+        .filter(|verdict| !verdict.is_success())
+        .map_or(Ok(()), Err)
+}
+
 /// The lines of a batch, and what each message's verdict will be once they are written.
 pub fn encode(batch: &[Message]) -> (Vec<u8>, Vec<Verdict>) {
     // The allocator keeps pages for each size of large block, so few sizes means less memory.

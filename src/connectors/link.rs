@@ -1,5 +1,6 @@
 //! `pipeline`: a direct call from one pipeline into another. The runtime does the wiring.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Input, Output, SinkOptions, SinkUse, SourceOptions};
@@ -8,12 +9,13 @@ use crate::script::Compiler;
 use crate::yaml::Error;
 
 /// Receives what other pipelines send to this one.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LinkSourceOptions {}
 
-/// Sends to another pipeline of this process. The source is acknowledged once the message is safe there.
-#[derive(Deserialize)]
+/// Calls straight into another pipeline of this process. The source is acknowledged once the message is
+/// safe there. A cycle is a load error.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LinkSinkOptions {
     /// The other pipeline's name.

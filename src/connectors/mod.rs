@@ -27,12 +27,14 @@ pub mod transfer;
 
 use std::sync::Arc;
 
+use schemars::{JsonSchema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 
 use crate::flow::{Context, Sink, Source, Terminal};
 use crate::formats::Reading;
 use crate::message::{Origin, Station};
 use crate::script::Compiler;
+use crate::yaml::Describe;
 use crate::yaml::{Error, Node};
 
 pub const CONNECTORS: &[Connector] = &[
@@ -77,8 +79,8 @@ type CompileSink = fn(&Node, &Compiler<'_>, SinkUse) -> Result<Output, Error>;
 
 pub struct Connector {
     pub name: &'static str,
-    pub source: Option<CompileSource>,
-    pub sink: Option<CompileSink>,
+    pub source: Option<(CompileSource, Describe)>,
+    pub sink: Option<(CompileSink, Describe)>,
 }
 
 impl Connector {
@@ -87,30 +89,25 @@ impl Connector {
     }
 
     const fn source<T: SourceOptions>(self) -> Self {
-        Self {
-            source: Some(|node, compiler, reading| {
-                compiler.options::<T>(node)?.compile(compiler, reading)
-            }),
-            ..self
-        }
+        let compile: CompileSource =
+            |node, compiler, reading| compiler.options::<T>(node)?.compile(compiler, reading);
+        Self { source: Some((compile, SchemaGenerator::subschema_for::<T>)), ..self }
     }
 
     const fn sink<T: SinkOptions>(self) -> Self {
-        Self {
-            sink: Some(|node, compiler, usage| {
-                compiler.options::<T>(node)?.compile(compiler, usage)
-            }),
-            ..self
-        }
+        let compile: CompileSink =
+            |node, compiler, usage| compiler.options::<T>(node)?.compile(compiler, usage);
+        Self { sink: Some((compile, SchemaGenerator::subschema_for::<T>)), ..self }
     }
 }
 
-trait SourceOptions: DeserializeOwned {
+/// The doc comments of the options are what editors and `docs/connectors.md` show.
+trait SourceOptions: DeserializeOwned + JsonSchema {
     /// Checks all that can be checked without connecting.
     fn compile(self, compiler: &Compiler<'_>, reading: &Reading) -> Result<Input, Error>;
 }
 
-trait SinkOptions: DeserializeOwned {
+trait SinkOptions: DeserializeOwned + JsonSchema {
     /// Checks all that can be checked without connecting. The sink connects when it is first used.
     fn compile(self, compiler: &Compiler<'_>, usage: SinkUse) -> Result<Output, Error>;
 }
@@ -163,6 +160,16 @@ pub trait SourcePlan: Send + Sync {
     /// Whether it stores uploads for an [`Unpacker`](crate::flow::Unpacker) to read.
     fn takes_jobs(&self) -> bool {
         false
+    }
+
+    /// Whether it comes to an end by itself.
+    fn is_finite(&self) -> bool {
+        false
+    }
+
+    /// For `humpyard test`.
+    fn as_http(self: Arc<Self>) -> Option<Arc<http::HttpPlan>> {
+        None
     }
 
     /// Whether it cuts its input into records itself, as opposed to receiving whole messages.

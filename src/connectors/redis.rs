@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, RedisError};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
@@ -19,7 +20,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// A URL, or the long form. A string value is read as JSON if it is that; a hash becomes a map.
 pub type RedisOptions = Shorthand<Secret, LongOptions>;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LongOptions {
     /// `redis://USER:PASSWORD@HOST:6379/DATABASE`, or `rediss://` for TLS.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Input, SourceOptions, SourcePlan, SourceSetup};
@@ -18,7 +19,7 @@ use crate::yaml::Error;
 
 /// Sends `{"time": ...}` at set times. Times missed while stopped or held back make one message, late.
 /// Of nodes that share a store, one sends them.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ScheduleOptions {
     /// Five fields, or six with seconds first. Give this or `every`.

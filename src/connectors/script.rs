@@ -4,19 +4,23 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use rhai::{Dynamic, EvalAltResult, Map, Module};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::http::stand_in;
 use super::http::{Client, DEFAULT_TIMEOUT, parse_method, parse_url};
 use super::{Output, SinkOptions, SinkUse};
+use crate::flow::Rehearsal;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
 use crate::script::{self, Compiler, Outcome, Script, ScriptOptions, Stop};
 use crate::yaml::Error;
 
-/// Runs Rhai for each message. An error is a failed delivery; `throw "rejected"` dead-letters at once,
-/// and `throw "unavailable"` waits without spending an attempt, as a failed connection does.
-#[derive(Deserialize)]
+/// Runs Rhai, which has `http::` here, for each message. An error or a `throw` is a failed delivery, except
+/// that `throw "rejected"` dead-letters at once, and `throw "unavailable"` waits without spending an
+/// attempt, as a failed connection does.
+#[derive(Deserialize, JsonSchema)]
 pub struct ScriptSinkOptions(ScriptOptions);
 
 impl SinkOptions for ScriptSinkOptions {
@@ -30,6 +34,10 @@ struct ScriptSink(Arc<Script>);
 
 #[async_trait]
 impl Sink for ScriptSink {
+    fn rehearsal(&self) -> Rehearsal {
+        Rehearsal::Runs
+    }
+
     fn defaults(&self) -> SinkDefaults {
         SinkDefaults::one_by_one(8)
     }
@@ -45,7 +53,8 @@ impl Sink for ScriptSink {
             });
             Sent::Each(verdicts.collect())
         };
-        tokio::task::spawn_blocking(run_until_one_fails)
+        let server = stand_in::server();
+        tokio::task::spawn_blocking(|| stand_in::SERVER.sync_scope(server, run_until_one_fails))
             .await
             .unwrap_or_else(|error| Sent::All(Verdict::failed(error)))
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Output, SinkOptions, SinkUse};
@@ -17,14 +18,14 @@ use crate::yaml::{Error, Text};
 
 /// Wakes every message that waits for its key at a `wait` stage, now or within `keep`. A repeat of a
 /// claimed key is discarded as `duplicate`; a signal that nobody claims is dead-lettered as `unclaimed`.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SignalOptions {
     /// The `wait` stage, as `pipeline/stage`.
     to: String,
-    /// Rhai.
+    /// Rhai giving the key to wake.
     key: Text,
-    /// Default: 1h.
+    /// How long a signal waits for its waiter, and repeats of it are discarded. Default: 1h.
     keep: Option<Period>,
 }
 

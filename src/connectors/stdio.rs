@@ -5,13 +5,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use super::reader_thread::{self, ReaderThread};
 use super::{Input, Output, SinkOptions, SinkUse, SourceOptions, SourcePlan, SourceSetup, line};
+use crate::flow::Preview;
 use crate::flow::{Arrival, Limit, Sent, Sink, SinkDefaults, Source, SourceError, Verdict};
 use crate::formats::Reading;
+use crate::message::json::Scanner;
 use crate::message::{Message, Settled};
 use crate::script::Compiler;
 use crate::yaml::Error;
@@ -22,7 +25,7 @@ static STDIN_TAKEN: AtomicBool = AtomicBool::new(false);
 
 /// Reads records from standard input. A pipe cannot repeat itself, so a crash loses what was read and
 /// is not yet safe; a clean stop loses no whole line that was read.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StdinOptions {}
 
@@ -45,6 +48,10 @@ impl SourcePlan for StdinOptions {
     }
 
     fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn is_finite(&self) -> bool {
         true
     }
 
@@ -92,7 +99,7 @@ impl Source for Stdin {
 }
 
 /// Writes a line per message, in order, as a `file` sink does.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StdoutOptions {}
 
@@ -104,6 +111,10 @@ impl SinkOptions for StdoutOptions {
 
 #[async_trait]
 impl Sink for StdoutOptions {
+    fn preview(&self, message: &Message, _: &mut Scanner) -> Result<Preview, Verdict> {
+        line::check(message).map(|()| Preview::new())
+    }
+
     fn defaults(&self) -> SinkDefaults {
         SinkDefaults { sequential: true, ..SinkDefaults::batches_of(4096) }
     }

@@ -36,7 +36,7 @@ impl Conveyor {
             while let Some((count, work)) = queue.recv().await {
                 let batch = work.await;
                 let (outlet, next) = exit.borrow().clone();
-                outlet.passed(batch.len());
+                outlet.passed(&batch);
                 if !batch.is_empty() {
                     next.push(batch);
                 }

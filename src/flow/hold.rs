@@ -11,6 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
+use super::trace;
 use super::{Batch, Context, Demand, Next, Outlet, Phase, Reach, expiry, jobs, state};
 use crate::clock::Time;
 use crate::message::{Ack, Custody, Envelope, Intake, Message, Settled, Ticket};
@@ -118,9 +119,9 @@ impl Hold {
             jobs::discard_stored(tables, &ended, "replaced", now).map(|()| count)
         });
         self.admit(count, best, work, move |replaced| {
-            outlet
-                .iter()
-                .for_each(|outlet| (0..replaced).for_each(|_| outlet.count_discard("replaced")));
+            outlet.iter().for_each(|outlet| {
+                (0..replaced).for_each(|_| outlet.counters.count_discard("replaced"))
+            });
             acks.into_iter().for_each(Ack::safe);
         });
     }
@@ -256,6 +257,15 @@ impl Hold {
         if release.ttl.is_some() {
             batch = expiry::bury_expired(batch, &release.outlet);
         }
+        let now = self.context.clock.now();
+        if release.timed {
+            release
+                .outlet
+                .counters
+                .lateness
+                .record_ages(batch.iter().filter_map(|each| each.message.meta.due), now);
+        }
+        trace::held(&release.outlet.station, &batch, now);
         if !release.hands_on_due {
             batch.iter_mut().for_each(|envelope| envelope.message.meta.due = None);
         }
@@ -263,7 +273,7 @@ impl Hold {
         let current = self.release.borrow().clone();
         let release = current.as_deref().unwrap_or(release);
         if !matches!(self.queue.kind, Kind::Before(_) | Kind::Moved | Kind::Unclaimed) {
-            release.outlet.passed(batch.len());
+            release.outlet.passed(&batch);
         }
         if !batch.is_empty() {
             release.next.push(batch);

@@ -26,6 +26,9 @@ const FOR_EVER: Time = Time(i64::MAX - 1);
 const PAGE: u64 = 128;
 const MAX_REASONS: usize = 200;
 const MAX_TEXT: usize = 200;
+/// The key of the list of the latest jobs. No job's or page's key has this length.
+const RECENT: Bytes = Bytes::from_static(b"recent");
+const MAX_RECENT: usize = 100;
 
 /// Of a record's messages, the last in this order counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -245,6 +248,11 @@ fn update(
 pub fn create(tables: &mut Tables, id: u128, source: &str, now: Time) -> Result<(), Error> {
     let job = Job { source: source.into(), ..Job::default() };
     tables.edit(&QueueId::state(OWNER), |table| {
+        let mut slot = Slot::<Vec<(u128, Time)>>::read(table, RECENT, now)?;
+        let recent = Vec::from_iter(
+            [(id, now)].into_iter().chain(slot.take().unwrap_or_default()).take(MAX_RECENT),
+        );
+        slot.write(table, &recent, now + 4 * KEPT_WHEN_DONE)?;
         Slot::read(table, job_key(id), now)?.write(table, &job, FOR_EVER)
     })
 }
@@ -264,6 +272,20 @@ pub async fn find(store: &Store, id: u128, now: Time) -> Result<Option<Job>, Err
             })
         })
         .await
+}
+
+/// The latest jobs, newest first, each with its id and when it was taken.
+pub async fn recent(store: &Store, now: Time) -> Result<Vec<(u128, Time, Job)>, Error> {
+    let read = move |table: &mut Table<'_>| {
+        let mut found = Vec::new();
+        for (id, created) in
+            Slot::<Vec<(u128, Time)>>::read(table, RECENT, now)?.take().unwrap_or_default()
+        {
+            found.extend(Slot::read(table, job_key(id), now)?.take().map(|job| (id, created, job)));
+        }
+        Ok(found)
+    };
+    store.consult(move |tables| tables.edit(&QueueId::state(OWNER), &read)).await
 }
 
 /// Those in these of the job's [`Job::pages`], by line.

@@ -1,13 +1,9 @@
 //! The ways out of a station other than onward: delivered, discarded or dead.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use compact_str::CompactString;
-use parking_lot::Mutex;
-
-use super::{Batch, Context, Next, Phase, jobs};
+use super::{Batch, Context, Counters, Exit, Next, Phase, jobs, trace};
 use crate::message::json::Scanner;
 use crate::message::{Custody, Death, Envelope, Message, Station};
 use crate::script::{Fault, Stop};
@@ -16,20 +12,8 @@ use crate::store::{Entry, Kind, Op, QueueId};
 
 /// A message that has died this often is going round in circles, and is kept in the store.
 const MAX_HOPS: u32 = 8;
-/// Reasons are made up by scripts, so there must be a limit to how many are counted apart.
-const MAX_REASONS: usize = 64;
 const MAX_REASON_LENGTH: usize = 120;
 const MAX_ERROR_LENGTH: usize = 1000;
-
-#[derive(Default)]
-pub struct Counters {
-    /// Read by a source, passed on by a stage or delivered by a sink.
-    pub passed: AtomicU64,
-    pub retried: AtomicU64,
-    pub dead: AtomicU64,
-    pub discarded: Mutex<BTreeMap<CompactString, u64>>,
-    last_logged_second: AtomicI64,
-}
 
 #[derive(Clone)]
 pub struct Outlet {
@@ -50,18 +34,40 @@ impl Outlet {
         }
     }
 
-    pub fn passed(&self, count: usize) {
+    pub fn passed(&self, batch: &[Envelope]) {
+        self.count_passed(batch.len());
+        self.show_passed(batch.iter().map(|envelope| &envelope.message));
+    }
+
+    /// With [`Self::show_passed`], for a loop that counts once, at its end.
+    pub(super) fn count_passed(&self, count: usize) {
         self.counters.passed.fetch_add(count as u64, Relaxed);
     }
 
+    pub(super) fn show_passed<'a>(&self, messages: impl IntoIterator<Item = &'a Message>) {
+        self.counters.show(&self.station, Exit::Passed, messages);
+    }
+
     pub fn deliver(&self, envelope: Envelope) {
-        self.passed(1);
+        self.passed(std::slice::from_ref(&envelope));
+        self.conclude_delivered(envelope);
+    }
+
+    /// For a message that has been counted.
+    pub(super) fn conclude_delivered(&self, envelope: Envelope) {
         self.conclude(envelope, jobs::Ending::Delivered, "");
     }
 
     pub fn discard(&self, envelope: Envelope, reason: &str) {
-        self.count_discard(reason);
+        let reason = &reason[..reason.floor_char_boundary(MAX_REASON_LENGTH)];
+        self.counters.count_discard(reason);
+        self.report(Exit::Discarded(reason), &envelope.message);
         self.conclude(envelope, jobs::Ending::Discarded, reason);
+    }
+
+    fn report(&self, exit: Exit<'_>, message: &Message) {
+        self.counters.show(&self.station, exit, [message]);
+        trace::ended(&self.station, exit, message);
     }
 
     fn conclude(&self, Envelope { message, ack }: Envelope, ending: jobs::Ending, reason: &str) {
@@ -70,17 +76,6 @@ impl Outlet {
                 jobs::report(&self.context, jobs::Outcome::new(share, ending, reason, ""), ack);
             }
             None => ack.safe(),
-        }
-    }
-
-    pub fn count_discard(&self, reason: &str) {
-        let mut reasons = self.counters.discarded.lock();
-        match reasons.get_mut(reason) {
-            Some(count) => *count += 1,
-            None => {
-                let reason = if reasons.len() < MAX_REASONS { reason } else { "other" };
-                *reasons.entry(reason.into()).or_default() += 1;
-            }
         }
     }
 
@@ -137,6 +132,7 @@ impl Outlet {
             );
         }
         let hops = mark(message, death);
+        self.report(Exit::Dead, message);
         match &self.dead_letter {
             Some(sink) if hops <= MAX_HOPS => sink.push(vec![envelope]),
             _ => self.keep(envelope),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::trace;
 use super::{
     Arrival, Batch, Context, Demand, Limit, Next, Outlet, Phase, Reach, Source, SourceError,
 };
@@ -209,9 +210,11 @@ impl Task {
 
     fn forward(&mut self, arrivals: Vec<Arrival>) {
         let feed = self.feeds.borrow().clone();
-        feed.outlet.passed(arrivals.len());
+        feed.outlet.count_passed(arrivals.len());
         let admit = |Arrival { mut message, ticket, fault }| {
             let fault = fault.or_else(|| feed.inspect(&mut message).err().map(Box::new));
+            trace::received(&feed.outlet.station, &mut message);
+            feed.outlet.show_passed([&message]);
             let envelope = Envelope { ack: self.intake.issue(ticket, message.weight()), message };
             match fault {
                 Some(fault) => feed.outlet.bury(envelope, &fault),

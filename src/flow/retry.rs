@@ -3,12 +3,13 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::units::Period;
 
 /// `retry:` beside a sink or a stage.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RetryOptions {
     /// Tries in all, the first included. Default: 5.
@@ -25,8 +26,9 @@ pub struct RetryOptions {
     max_age: Option<Period>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "RetryOptions")]
+#[schemars(with = "RetryOptions")]
 pub struct RetryPolicy {
     pub attempts: u32,
     pub max_age: Option<Duration>,

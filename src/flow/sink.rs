@@ -39,6 +39,32 @@ pub trait Sink: Send + Sync {
     fn obstacle(&self) -> Option<String> {
         None
     }
+
+    fn rehearsal(&self) -> Rehearsal {
+        Rehearsal::Sends
+    }
+
+    /// For `humpyard test`: what the options come to for this message, by their names.
+    fn preview(&self, _message: &Message, _scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        Ok(Preview::new())
+    }
+}
+
+pub type Preview = Vec<(&'static str, serde_json::Value)>;
+
+/// How `humpyard test` stands in for the other end.
+#[derive(Clone, PartialEq)]
+pub enum Rehearsal {
+    /// It takes each message, and [`Sink::send`] is not called.
+    Sends,
+    /// The same, and it answers for this field of `ctx`.
+    Asks(std::sync::Arc<str>),
+    /// The same, and it answers with a file for the preview's `to`.
+    Downloads,
+    /// [`Sink::send`] is called. It does nothing outside but make HTTP requests, which are what counts.
+    Requests,
+    /// The same, but the messages are what counts.
+    Runs,
 }
 
 #[derive(Clone, Copy, Debug)]

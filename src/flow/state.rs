@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Context;
+use crate::clock::Clock;
 use crate::clock::Time;
 use crate::message::{Ack, Rider};
 use crate::store::{Claim, Entry, Error, Kind, Op, QueueId, Store, Summary, Table, Tables, Work};
@@ -81,7 +82,8 @@ pub async fn sweep(context: Arc<Context>) {
     let states = |summary: &Summary| -> Vec<QueueId> {
         summary.queues.keys().filter(|queue| queue.kind == Kind::State).cloned().collect()
     };
-    loop {
+    // A pipeline's test can span years, and its store goes with it.
+    while !matches!(context.clock, Clock::Stopwatch(_)) {
         context.store.until(|summary| !states(summary).is_empty()).await;
         tokio::time::sleep(SWEEP_EVERY).await;
         let queues = states(&context.store.summary());

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
+use super::trace;
 use super::{Batch, Demand, Hold, Next, Node, Outlet, Placed, RetryPolicy};
 use crate::message::json::Scanner;
 use crate::message::{Envelope, Message};
@@ -47,6 +48,7 @@ impl Node for Steps {
         let mut scanner = Scanner::default();
         let mut passed = vec![0; self.slots.len()];
         let survive = |mut envelope: Envelope| {
+            let parent = trace::Parent::of(&envelope.message);
             for (slot, passed) in self.slots.iter().zip(&mut passed) {
                 if let Err(stop) = slot.step.apply(&mut envelope.message, &mut scanner) {
                     slot.divert(envelope, stop);
@@ -54,11 +56,14 @@ impl Node for Steps {
                 }
                 envelope.message.meta.attempts = 0;
                 *passed += 1;
+                // A script may have replaced all of the headers.
+                parent.iter().for_each(|parent| parent.keep_on(&mut envelope.message));
+                slot.outlet.show_passed([&envelope.message]);
             }
             Some(envelope)
         };
         let survivors: Batch = batch.into_iter().filter_map(survive).collect();
-        self.slots.iter().zip(passed).for_each(|(slot, count)| slot.outlet.passed(count));
+        self.slots.iter().zip(passed).for_each(|(slot, count)| slot.outlet.count_passed(count));
         if !survivors.is_empty() {
             self.next.push(survivors);
         }
@@ -95,7 +100,9 @@ impl StepSlot {
                 .outlet
                 .bury(envelope, &Fault::new("failed", "`retry_after` has used every attempt"));
         }
-        let due = now + wait.unwrap_or_else(|| policy.wait(meta.attempts, fastrand::f64()));
+        let due = now
+            + wait
+                .unwrap_or_else(|| policy.wait(meta.attempts, self.outlet.context.clock.jitter()));
         if policy.max_age.is_some_and(|age| due > meta.since + age) {
             return self
                 .outlet

@@ -10,13 +10,14 @@ mod xlsx;
 use std::io::{self, Read};
 
 use bytes::Bytes;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::message::{self, Download};
 use crate::script::Fault;
 use crate::units::{MIB, Size};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
     /// One JSON value; in a file, one a line.
@@ -41,8 +42,9 @@ impl Format {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct Encoding(&'static encoding_rs::Encoding);
 
 impl TryFrom<String> for Encoding {
@@ -65,7 +67,7 @@ impl Encoding {
 }
 
 /// The options, beside a source's connector, that say how to read its bytes.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Reading {
     /// Default: `json`.

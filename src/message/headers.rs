@@ -68,6 +68,10 @@ impl Headers {
         self.0.iter()
     }
 
+    pub(super) fn iter_mut(&mut self) -> std::slice::IterMut<'_, Header> {
+        self.0.iter_mut()
+    }
+
     pub(super) fn weight(&self) -> usize {
         let bytes =
             |header: &Header| header.name.len() + header.value.bytes().map_or(0, <[u8]>::len);

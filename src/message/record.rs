@@ -25,6 +25,16 @@ impl Message {
         postcard::take_from_bytes::<Start<'_>>(record).ok()?.0.3
     }
 
+    /// For a copy that an operator will see.
+    pub fn mask_credentials(&mut self) {
+        self.ctx = None;
+        let credentials = self
+            .headers
+            .iter_mut()
+            .filter(|header| crate::secret::is_credential_header(&header.name));
+        credentials.for_each(|header| header.value = b"***"[..].into());
+    }
+
     /// The form that files and listings show. It leaves out `ctx`.
     pub fn view(&self) -> View {
         let death = self.meta.death.as_deref();

@@ -25,6 +25,9 @@ pub fn pipeline(
         Session { compiler: Compiler::new(file, settings, plugins), errors: Vec::new() };
     let pipeline = session.pipeline(file, &root);
     session.errors.sort_by_key(|error| error.span.map(|span| span.start));
+    session
+        .errors
+        .dedup_by(|later, earlier| later.span == earlier.span && later.message == earlier.message);
     pipeline.filter(|_| session.errors.is_empty()).ok_or(session.errors)
 }
 
@@ -55,7 +58,15 @@ impl TryFrom<String> for Name {
 impl Session<'_> {
     /// Keeps the error, giving it the place `span` if it has none.
     pub fn note<T>(&mut self, span: Span, result: Result<T, Error>) -> Option<T> {
-        result.map_err(|error| self.errors.push(error.within(span))).ok()
+        let earlier = self.compiler.take_mistakes();
+        // A complaint about the options as a whole may only follow from one that was left out.
+        let last = result
+            .as_ref()
+            .err()
+            .filter(|error| earlier.is_empty() || error.span.is_some())
+            .cloned();
+        self.errors.extend(earlier.into_iter().chain(last).map(|error| error.within(span)));
+        result.ok()
     }
 
     pub fn optional<T: serde::de::DeserializeOwned>(
@@ -201,7 +212,7 @@ impl Session<'_> {
         Entry { key, value: node }: &Entry,
     ) -> Option<SourceSpec> {
         let (names, compilers): (Vec<_>, Vec<_>) =
-            CONNECTORS.iter().filter_map(|c| Some((c.name, c.source?))).unzip();
+            CONNECTORS.iter().filter_map(|c| Some((c.name, c.source?.0))).unzip();
         let (index, options) =
             self.kind("source", node, key.span, &names, &[Reading::KEYS, &["paused"]].concat())?;
         let reading =
@@ -225,12 +236,16 @@ impl Session<'_> {
 
     fn sink(&mut self, station: Station, Entry { key, value: node }: &Entry) -> Option<SinkSpec> {
         let (names, compilers): (Vec<_>, Vec<_>) =
-            CONNECTORS.iter().filter_map(|c| Some((c.name, c.sink?))).unzip();
+            CONNECTORS.iter().filter_map(|c| Some((c.name, c.sink?.0))).unzip();
         let takes_dead_letters = station.step() == DEAD_LETTER;
         let routing: &[&str] = if takes_dead_letters { &["stages"] } else { &["when", "stages"] };
         let (index, options) =
             self.kind("sink", node, key.span, &names, &[routing, DeliveryOptions::KEYS].concat())?;
         let condition = self.condition(node);
+        let when =
+            node.get("when").map(|when| when.get("file").or(when.get("source")).unwrap_or(when));
+        let when =
+            when.and_then(|when| self.compiler.options::<Text>(when).ok()).map(|when| when.text);
         let stages = self.stages(node, &station.path);
         let delivery_keys = node.select(|key| DeliveryOptions::KEYS.contains(&key));
         let delivery = self
@@ -275,6 +290,7 @@ impl Session<'_> {
             span: key.span,
             connector: names[index],
             condition,
+            when,
             stages,
             destination,
         })

@@ -82,6 +82,36 @@ impl Roots {
         errors.or(files)
     }
 
+    /// The test files among the roots. A pipeline that is named outright stands for its tests.
+    pub fn tests(&self) -> Result<Vec<Arc<SourceFile>>, Diagnostics> {
+        let (mut errors, mut paths) = (Diagnostics::default(), Vec::new());
+        for root in &self.pipelines {
+            let beside = root
+                .with_extension(format!("test.{}", root.extension().unwrap_or_default().display()));
+            let root = if root.is_file() && is_pipeline(root) { &beside } else { root };
+            paths.extend(find(WalkDir::new(root), is_test, &mut errors));
+        }
+        let tests = paths
+            .iter()
+            .filter_map(|path| read(path).map_err(|error| errors.0.push(error)).ok())
+            .collect();
+        errors.or(tests)
+    }
+
+    /// The pipelines in the folder of `file`, without those of folders within it.
+    pub fn beside(&self, file: &Path) -> Result<Files, Diagnostics> {
+        let folder =
+            file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+        let mut errors = Diagnostics::default();
+        let pipelines = find(WalkDir::new(folder).max_depth(1), is_pipeline, &mut errors);
+        errors.0.extend(
+            pipelines
+                .is_empty()
+                .then(|| Diagnostic::unreadable(file, "there is no pipeline beside this test")),
+        );
+        Self { pipelines: errors.or(pipelines)?, plugins: self.plugins.clone() }.read()
+    }
+
     /// Whether a change to this file could matter. Editors' swap and backup files do not.
     pub fn concerns(path: &Path) -> bool {
         !is_hidden(path) && (is_pipeline(path) || is_plugin(path))

@@ -9,14 +9,19 @@ use crate::yaml::{Diagnostic, Diagnostics, Error, Span};
 /// Links are direct calls, so a chain of them uses stack.
 const MAX_CHAIN: usize = 64;
 
-/// Sorts each pipeline after those that it sends to.
-pub fn check_and_sort(mut pipelines: Vec<Pipeline>) -> Result<Vec<Pipeline>, Diagnostics> {
-    let mut errors = Diagnostics::default();
+/// Sorts each pipeline after those that it sends to. Unless `is_whole`, some did not compile, so a link
+/// that leads nowhere may be right.
+pub fn check_and_sort(
+    mut pipelines: Vec<Pipeline>,
+    is_whole: bool,
+    errors: &mut Diagnostics,
+) -> Vec<Pipeline> {
     errors.0.extend(repeated_names(&pipelines));
     errors.0.extend(shared_endpoints(&pipelines));
     for pipeline in &pipelines {
         let broken = pipeline
             .all_sinks()
+            .filter(|_| is_whole)
             .filter_map(|sink| Some(check_link(sink, &pipelines).err()?.within(sink.span)));
         errors.0.extend(
             broken
@@ -25,7 +30,9 @@ pub fn check_and_sort(mut pipelines: Vec<Pipeline>) -> Result<Vec<Pipeline>, Dia
                 .map(|error| error.in_file(&pipeline.file)),
         );
     }
-    errors.or(())?;
+    if !errors.0.is_empty() {
+        return pipelines;
+    }
 
     let (mut sorted, mut placed) = (Vec::new(), BTreeSet::new());
     for _ in 0..MAX_CHAIN {
@@ -35,7 +42,8 @@ pub fn check_and_sort(mut pipelines: Vec<Pipeline>) -> Result<Vec<Pipeline>, Dia
         placed.extend(ready.iter().map(|pipeline| pipeline.name.clone()));
         sorted.extend(ready);
     }
-    describe_cycle(&pipelines).map_or(Ok(sorted), |cycle| Err(cycle.into()))
+    errors.0.extend(describe_cycle(&pipelines));
+    sorted
 }
 
 fn links(pipeline: &Pipeline) -> impl Iterator<Item = (Span, &str)> {

@@ -4,6 +4,9 @@
 mod compile;
 mod files;
 mod links;
+#[cfg(test)]
+mod reference;
+pub mod schema;
 mod stages;
 
 use std::sync::Arc;
@@ -25,6 +28,8 @@ pub const DEAD_LETTER: &str = "dead_letter";
 pub struct Plan {
     /// Each comes after those that it sends to.
     pub pipelines: Vec<Pipeline>,
+    /// For Rhai that is compiled later: the condition of a tap.
+    pub plugins: Option<Plugins>,
 }
 
 pub struct Pipeline {
@@ -60,6 +65,8 @@ pub struct SinkSpec {
     pub span: Span,
     pub connector: &'static str,
     pub condition: Condition,
+    /// The condition as it was written.
+    pub when: Option<String>,
     pub stages: Vec<StageSpec>,
     pub destination: Destination,
 }
@@ -70,17 +77,30 @@ pub enum Destination {
     Pipeline(String),
 }
 
+impl Destination {
+    /// The pipeline, or the path of the stage, that it sends to.
+    pub fn inner_target(&self) -> Option<&str> {
+        match self {
+            Self::Sink { .. } => None,
+            Self::Terminal(terminal) => Some(terminal.target()),
+            Self::Pipeline(name) => Some(name),
+        }
+    }
+}
+
 impl Plan {
     pub fn compile(files: &Files, settings: &Settings, clock: Clock) -> Result<Self, Diagnostics> {
-        let plugins = Plugins::compile(&files.plugins, clock)?;
         let (mut pipelines, mut errors) = (Vec::new(), Diagnostics::default());
+        let plugins = Plugins::compile(&files.plugins, clock, &mut errors);
         for file in &files.pipelines {
             match compile::pipeline(file, settings, &plugins) {
                 Ok(pipeline) => pipelines.push(pipeline),
                 Err(found) => errors.0.extend(found.into_iter().map(|error| error.in_file(file))),
             }
         }
-        Ok(Self { pipelines: links::check_and_sort(errors.or(pipelines)?)? })
+        let is_whole = pipelines.len() == files.pipelines.len();
+        let pipelines = links::check_and_sort(pipelines, is_whole, &mut errors);
+        errors.or(Self { pipelines, plugins: Some(plugins) })
     }
 
     pub fn sources(&self) -> impl Iterator<Item = &SourceSpec> {
@@ -98,16 +118,28 @@ impl Plan {
                 .any(|source| matches!(&source.input, Input::Source(plan) if plan.needs_inbox()))
     }
 
-    /// The path of every source, stage and sink.
-    pub fn paths(&self) -> impl Iterator<Item = &str> {
+    /// Whether a run ends by itself.
+    pub fn is_finite(&self) -> bool {
+        self.sources()
+            .all(|source| !matches!(&source.input, Input::Source(plan) if !plan.is_finite()))
+    }
+
+    /// Every source, stage and sink.
+    pub fn stations(&self) -> impl Iterator<Item = &Station> {
         self.pipelines.iter().flat_map(|pipeline| {
             let sources = pipeline.sources.iter().map(|source| &source.station);
             let stages = pipeline.all_stages().map(|stage| &stage.station);
-            sources
-                .chain(stages)
-                .chain(pipeline.all_sinks().map(|sink| &sink.station))
-                .map(|station| &*station.path)
+            sources.chain(stages).chain(pipeline.all_sinks().map(|sink| &sink.station))
         })
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.stations().map(|station| &*station.path)
+    }
+
+    /// What `pause` and `tap` can name.
+    pub fn targets(&self) -> Vec<&str> {
+        self.pipelines.iter().map(|pipeline| pipeline.name.as_str()).chain(self.paths()).collect()
     }
 }
 

@@ -238,7 +238,7 @@ impl Node for Link {
     }
 
     fn push(&self, mut batch: Batch) {
-        self.outlet.passed(batch.len());
+        self.outlet.passed(&batch);
         // A dead letter starts a new life there. Its headers still say what happened.
         batch.iter_mut().for_each(|envelope| {
             (envelope.message.meta.death, envelope.message.meta.attempts) = (None, 0);

@@ -12,11 +12,11 @@ pub mod status;
 mod supervisor;
 #[cfg(test)]
 mod tests;
+mod totals;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -26,6 +26,7 @@ pub use nodes::edit_notice;
 use pauses::Pauses;
 pub use pauses::is_within;
 pub use supervisor::{Ending, Supervisor};
+pub use totals::Totals;
 
 use crate::clock::Time;
 use crate::connectors::http::Listeners;
@@ -206,10 +207,6 @@ impl Runtime {
             _ => None,
         };
         self.state.lock().pumps.iter().filter_map(failure).collect()
-    }
-
-    pub fn dead_letters_made(&self) -> u64 {
-        self.context.all_counters().values().map(|counters| counters.dead.load(Relaxed)).sum()
     }
 
     /// The queues that hold messages under a name that no pipeline has.

@@ -47,18 +47,11 @@ impl Pauses {
 
     /// Resuming a target resumes all within it.
     fn set(&mut self, plan: &Plan, target: &str, paused: bool) -> Result<Vec<Op>, PauseError> {
-        let known: Vec<_> = plan
-            .pipelines
-            .iter()
-            .map(|pipeline| pipeline.name.as_str())
-            .chain(plan.paths())
-            .collect();
+        let known = plan.targets();
         if !known.contains(&target) && (paused || !self.0.contains_key(target)) {
-            let error = yaml::Error::unknown("target", target, &known);
-            return Err(PauseError::Refused(format!(
-                "{error}; {}",
-                error.help.as_deref().unwrap_or_default()
-            )));
+            return Err(PauseError::Refused(
+                yaml::Error::unknown("target", target, &known).in_one_line(),
+            ));
         }
         let is_step = |stage: &crate::pipeline::StageSpec| {
             *stage.station.path == *target && !stage.kind.keeps_state()

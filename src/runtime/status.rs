@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Runtime;
 use crate::clock::Time;
+use crate::flow::Backlog;
 use crate::flow::{Signals, SinkReport, SourceState};
 use crate::message::Station;
 use crate::pipeline::{Pipeline, SinkSpec, StageSpec};
@@ -70,6 +71,20 @@ pub struct PipelineStatus {
     pub sinks: Vec<Part>,
 }
 
+impl PipelineStatus {
+    /// In the order in which a message meets them.
+    pub fn parts(&self) -> impl Iterator<Item = (Role, &Part)> {
+        fn with(role: Role, parts: &[Part]) -> impl Iterator<Item = (Role, &Part)> {
+            parts.iter().map(move |part| (role, part))
+        }
+        let sinks = self
+            .sinks
+            .iter()
+            .flat_map(|sink| with(Role::Stage, &sink.stages).chain([(Role::Sink, sink)]));
+        with(Role::Source, &self.sources).chain(with(Role::Stage, &self.stages)).chain(sinks)
+    }
+}
+
 /// A source, a stage or a sink. Counts start with the process.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Part {
@@ -88,6 +103,14 @@ pub struct Part {
     /// In memory, about to be sent.
     pub waiting: usize,
     pub in_flight: usize,
+    #[serde(default)]
+    pub open_breakers: usize,
+    /// Of a Kafka source, the messages of its partitions that the group has not committed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lag: Option<u64>,
+    /// Of a `pipeline` or a `signal` sink, what it sends to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub to: Option<String>,
     /// Of a sink with many destinations, those that are failing.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub destinations: Vec<FailingDestination>,
@@ -217,8 +240,11 @@ impl Survey<'_> {
     }
 
     fn sink(&self, spec: &SinkSpec) -> Part {
-        let mut part =
-            Part { stages: self.stages(&spec.stages), ..self.part(&spec.station, spec.connector) };
+        let mut part = Part {
+            stages: self.stages(&spec.stages),
+            to: spec.destination.inner_target().map(Into::into),
+            ..self.part(&spec.station, spec.connector)
+        };
         part.dead += self.part(&Station::new(Role::Condition, &spec.station.path, "when"), "").dead;
         part
     }
@@ -252,6 +278,10 @@ impl Survey<'_> {
                 .map(|(reason, count)| (reason.to_string(), *count))
                 .collect(),
             held: queues.filter(|(queue, _)| belongs(queue)).map(|(_, usage)| usage.len).sum(),
+            lag: match *counters.backlog.lock() {
+                Some(Backlog::Messages(lag)) => Some(lag),
+                _ => None,
+            },
             ..Part::default()
         };
         if let Some(report) = self.sinks.get(station) {
@@ -266,7 +296,8 @@ impl Survey<'_> {
 
 impl Part {
     fn describe_delivery(&mut self, report: &SinkReport) {
-        (self.waiting, self.in_flight) = (report.waiting, report.in_flight);
+        (self.waiting, self.in_flight, self.open_breakers) =
+            (report.waiting, report.in_flight, report.open_breakers);
         let failing = report.outages.iter().map(|outage| FailingDestination {
             name: outage.destination.to_string(),
             state: if outage.breaker_open { State::Down } else { State::Failing },

@@ -5,28 +5,33 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use rhai::{Dynamic, Engine, Module};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::lower::Program;
+use super::mistakes::{self, Mistake};
 use super::usage::Usage;
-use super::{Plugins, Script, calls, convert, plugins};
+use super::{Plugins, Script, convert};
 use crate::yaml::{self, Error, Node, Settings, Shorthand, SourceFile, Span, Text};
 
-/// Compiles the options of one file.
+/// Compiles the options of one file. Where it can, it goes on after a mistake, so what it gives is of
+/// use only if [`Self::take_mistakes`] has none.
 pub struct Compiler<'a> {
     file: &'a SourceFile,
     settings: &'a Settings,
     plugins: &'a Plugins,
     /// Of the plugins used since [`Self::forget_plugins_used`].
     plugins_used: RefCell<DefaultHasher>,
+    /// Those that it has stepped over, so as to find the next.
+    mistakes: RefCell<Vec<Error>>,
 }
 
 /// Bare Rhai, or the long form.
 pub type ScriptOptions = Shorthand<Text, LongScript>;
 
 /// Rhai with its `vars`: written in place, or a file of the plugins folder.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LongScript {
     /// A file of the plugins folder.
@@ -40,11 +45,21 @@ pub struct LongScript {
 
 impl<'a> Compiler<'a> {
     pub fn new(file: &'a SourceFile, settings: &'a Settings, plugins: &'a Plugins) -> Self {
-        Self { file, settings, plugins, plugins_used: RefCell::default() }
+        Self {
+            file,
+            settings,
+            plugins,
+            plugins_used: RefCell::default(),
+            mistakes: RefCell::default(),
+        }
     }
 
     pub fn options<T: DeserializeOwned>(&self, node: &Node) -> Result<T, Error> {
-        yaml::from_node(node, self.settings)
+        yaml::from_node_or_part(node, self.settings, &mut self.mistakes.borrow_mut())
+    }
+
+    pub fn take_mistakes(&self) -> Vec<Error> {
+        self.mistakes.take()
     }
 
     pub fn fill(&self, text: &str, span: Span) -> Result<String, Error> {
@@ -89,9 +104,10 @@ impl<'a> Compiler<'a> {
                 let file = self.plugins.file(&self.fill(&name.text, name.span)?);
                 let file = file.map_err(|error| error.within(name.span))?;
                 file.text.hash(&mut *self.plugins_used.borrow_mut());
-                let place = (file.path.display().to_string(), 1);
-                self.build(&file.text, place, engine, vars)
-                    .map_err(|error| plugins::describe(&error).within(name.span))
+                // The plugin's own mistakes have been reported where they are.
+                let source = if self.plugins.is_broken(file) { "()" } else { &file.text };
+                let built = self.build(source, (file.path.display().to_string(), 1), engine, vars);
+                built.map_err(|mut mistakes| mistakes.swap_remove(0).error.within(name.span))
             }
             _ => Err(Error::new("give either `file` or `source`")),
         }
@@ -113,21 +129,30 @@ impl<'a> Compiler<'a> {
             return Err(Error::at(text.span, "expected Rhai, found nothing"));
         }
         let place = (self.file.path.display().to_string(), self.file.position(text.span.start).0);
-        self.build(source, place, engine, vars).map_err(|error| {
-            let offset = part.start + plugins::offset_of(source, error.1);
-            plugins::describe(&error).within(self.locate(text, offset))
+        self.build(source, place.clone(), engine, vars.clone()).or_else(|found| {
+            let locate = |Mistake { error, offset }| {
+                error.within(self.locate_word(text, part.start + offset))
+            };
+            self.mistakes.borrow_mut().extend(found.into_iter().map(locate));
+            self.build("()", place, engine, vars)
+                .map_err(|mut mistakes| mistakes.swap_remove(0).error)
         })
     }
 
+    /// An error has one mistake at least.
     fn build(
         &self,
         source: &str,
         place: (String, usize),
         engine: &Arc<Engine>,
         vars: Dynamic,
-    ) -> Result<Script, rhai::ParseError> {
-        let ast = plugins::parse(engine, source)?;
-        calls::check(engine, &ast)?;
+    ) -> Result<Script, Vec<Mistake>> {
+        let ast = mistakes::parse(engine, source, &self.plugins.names())
+            .map_err(|mistake| vec![mistake])?;
+        let found = mistakes::find(engine, &ast, source, self.plugins);
+        if !found.is_empty() {
+            return Err(found);
+        }
         let mut usage = Usage::of(&ast);
         usage.may_retry |= self.plugins.trace(&usage, &mut *self.plugins_used.borrow_mut());
         let lowered = Program::lower(&ast, &vars);
@@ -139,6 +164,10 @@ impl<'a> Compiler<'a> {
             vars: vars.into_read_only().into_shared(),
             place,
         })
+    }
+
+    fn locate_word(&self, text: &Text, offset: usize) -> Span {
+        self.file.word_at(self.locate(text, offset).start)
     }
 
     /// Finds an offset of a scalar's value in the file, where YAML may have indented or quoted it.

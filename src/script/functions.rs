@@ -18,6 +18,55 @@ use super::limits::bounded;
 use crate::clock::{Clock, Time};
 use crate::units::parse_duration;
 
+/// Each way to call them, and what they do. `docs/functions.md` is made from this.
+#[cfg(test)]
+pub const FUNCTIONS: &[(&[&str], &str)] = &[
+    (&["discard(reason)"], "Ends the script, and drops the message on purpose; counted by reason"),
+    (
+        &["retry_after(duration)", "retry_after()"],
+        "Ends the script, holds the message durably, then runs this stage or sink again. Spends an attempt of its `retry`; with no argument, waits the policy's next step",
+    ),
+    (&["now()"], "Unix milliseconds"),
+    (&["duration(text)"], "`\"30m\"` in milliseconds"),
+    (
+        &["parse_time(time)", "parse_time(text, format)", "parse_time(text, format, zone)"],
+        "To Unix milliseconds. Formats are `strftime`'s; zones are IANA names, and UTC by default",
+    ),
+    (
+        &[
+            "format_time(millis)",
+            "format_time(millis, format)",
+            "format_time(millis, format, zone)",
+        ],
+        "RFC 3339 by default",
+    ),
+    (&["hour(millis, zone)"], "0 to 23"),
+    (&["weekday(millis, zone)"], "1 for Monday to 7"),
+    (&["matches(text, regex)"], "Whether it matches anywhere"),
+    (&["captures(text, regex)"], "An array of the groups, or `()`"),
+    (&["replace_matches(text, regex, with)"], "Replaces every match; `$1` is a group"),
+    (&["parse_json(text)", "to_json(value)"], "From and to JSON"),
+    (
+        &["base64_encode(data)", "base64_decode(text)", "hex_encode(data)", "hex_decode(text)"],
+        "Bytes that are not UTF-8 are a blob",
+    ),
+    (&["sha1(data)", "sha256(data)", "sha512(data)"], "In hex"),
+    (&["hmac_sha1(key, data)", "hmac_sha256(key, data)", "hmac_sha512(key, data)"], "In hex"),
+    (&["secure_eq(a, b)"], "Compares in constant time; `false` if either is missing"),
+    (&["uuid()"], "A random one"),
+    (&["log(value)"], "Writes to the log"),
+    (
+        &[
+            "http::get(url)",
+            "http::delete(url)",
+            "http::post(url, body)",
+            "http::put(url, body)",
+            "http::patch(url, body)",
+        ],
+        "In a `script` sink only. A map of headers may follow. They give `#{ status, headers, body }` for any reply",
+    ),
+];
+
 pub fn register(module: &mut Module, clock: Clock) {
     register_time(module, clock);
     register_regex(module);
@@ -151,4 +200,38 @@ fn register_hashes(module: &mut Module) {
             constant_time::verify_slices_are_equal(&left, &right).is_ok()
         }))
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn every_function_is_in_the_manual_with_each_number_of_arguments() {
+        let mut module = Module::new();
+        register(&mut module, Clock::System);
+        let mut engine = rhai::Engine::new_raw();
+        engine.register_global_module(module.into());
+        let signature = |function: rhai::FuncInfo<'_>| {
+            Some((function.metadata.name.to_string(), function.metadata.num_params))
+        };
+        let registered = BTreeSet::from_iter(engine.collect_fn_metadata(None, signature, true));
+
+        let is_registered_elsewhere = |call: &str| {
+            ["discard", "retry_after", "http::"].iter().any(|name| call.starts_with(name))
+        };
+        let calls = FUNCTIONS
+            .iter()
+            .flat_map(|(calls, _)| *calls)
+            .filter(|call| !is_registered_elsewhere(call));
+        let documented = calls.filter_map(|call| call.split_once('(')).map(|(name, rest)| {
+            (
+                name.to_owned(),
+                rest.split([',', ')']).filter(|argument| !argument.is_empty()).count(),
+            )
+        });
+        assert_eq!(registered, documented.collect());
+    }
 }

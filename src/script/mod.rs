@@ -6,13 +6,13 @@
 //! Rhai.
 
 mod bind;
-mod calls;
 mod compiler;
 mod convert;
 mod engine;
 mod functions;
 mod limits;
 mod lower;
+mod mistakes;
 mod plugins;
 mod template;
 #[cfg(test)]
@@ -29,6 +29,9 @@ use rhai::{AST, Dynamic, Engine};
 pub use compiler::{Compiler, ScriptOptions};
 pub use convert::{from_json, to_bytes, to_json, to_number, to_time};
 pub use engine::{Outcome, error};
+#[cfg(test)]
+pub use functions::FUNCTIONS;
+pub use mistakes::META;
 pub use plugins::Plugins;
 pub use template::{Escape, Template};
 

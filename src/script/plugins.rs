@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use rhai::{AST, Engine, Module, ParseError, Scope, Shared, Stmt};
+use rhai::{AST, Engine, Module, Scope, Shared, Stmt};
 
 use super::engine;
-use super::usage::{Usage, VARIABLES};
+use super::mistakes::{self, Mistake};
+use super::usage::Usage;
 use crate::clock::Clock;
-use crate::yaml::{Diagnostics, Error, SourceFile, Span};
+use crate::yaml::{Diagnostics, Error, SourceFile};
 
 pub struct Plugins {
     pub(super) engine: Arc<Engine>,
@@ -21,28 +22,73 @@ struct Plugin {
     file: Arc<SourceFile>,
     module: Shared<Module>,
     usage: Usage,
+    /// `None` if the file has a mistake.
+    ast: Option<AST>,
 }
 
 impl Plugins {
-    pub fn compile(files: &[Arc<SourceFile>], clock: Clock) -> Result<Self, Diagnostics> {
+    /// A plugin with a mistake goes to `errors` and is left empty, so that its users can still be checked.
+    pub fn compile(files: &[Arc<SourceFile>], clock: Clock, errors: &mut Diagnostics) -> Self {
         let name = |file: &SourceFile| {
             file.path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
         };
         let library = engine::library(clock);
         // Plugins may call each other, so every name must be known before any is compiled.
-        let mut names_only = engine::new(&library);
-        for name in files.iter().map(|file| name(file)).chain(["http".into()]) {
+        let (names, mut names_only) =
+            (Vec::from_iter(files.iter().map(|file| name(file))), engine::new(&library));
+        let known = Vec::from_iter(names.iter().map(String::as_str));
+        for &name in known.iter().chain(&["http"]) {
             names_only.register_static_module(name, Module::new().into());
         }
-        let (mut by_name, mut errors) = (BTreeMap::new(), Diagnostics::default());
-        for file in files {
-            match Plugin::compile(file, &names_only) {
-                Ok(plugin) => _ = by_name.insert(name(file), plugin),
-                Err(error) => errors.0.push(error.in_file(file)),
+        let mut report = |file: &Arc<SourceFile>, Mistake { error, offset }| {
+            errors.0.push(error.within(file.word_at(offset)).in_file(file));
+        };
+        let compile = |file: &Arc<SourceFile>| {
+            Plugin::compile(file, &names_only, &known).unwrap_or_else(|mistake| {
+                report(file, mistake);
+                Plugin {
+                    file: Arc::clone(file),
+                    module: Module::new().into(),
+                    usage: Usage::default(),
+                    ast: None,
+                }
+            })
+        };
+        let by_name = names.iter().cloned().zip(files.iter().map(compile)).collect();
+        let mut plugins = Self {
+            engine: Arc::new(with_modules(engine::new(&library), &by_name)),
+            library,
+            by_name,
+        };
+        for name in &names {
+            let Plugin { file, ast: Some(ast), .. } = &plugins.by_name[name] else { continue };
+            let found = mistakes::find(&plugins.engine, ast, &file.text, &plugins);
+            if !found.is_empty() {
+                found.into_iter().for_each(|mistake| report(file, mistake));
+                plugins.by_name.entry(name.clone()).and_modify(|plugin| plugin.ast = None);
             }
         }
-        let engine = Arc::new(with_modules(engine::new(&library), &by_name));
-        errors.or(Self { engine, library, by_name })
+        plugins
+    }
+
+    pub(super) fn names(&self) -> Vec<&str> {
+        self.by_name.keys().map(String::as_str).collect()
+    }
+
+    pub(super) fn texts(&self) -> impl Iterator<Item = &str> {
+        self.by_name.values().map(|plugin| plugin.file.text.as_str())
+    }
+
+    /// Each with its number of parameters. `None` if that is not known.
+    pub(super) fn functions(&self, plugin: &str) -> Option<Vec<(String, usize)>> {
+        let functions = self.by_name.get(plugin)?.ast.as_ref()?.iter_functions();
+        let named = functions
+            .filter(|function| function.access.is_public() && !function.name.contains('$'));
+        Some(named.map(|function| (function.name.to_owned(), function.params.len())).collect())
+    }
+
+    pub(super) fn is_broken(&self, file: &Arc<SourceFile>) -> bool {
+        self.by_name.values().any(|plugin| Arc::ptr_eq(&plugin.file, file) && plugin.ast.is_none())
     }
 
     /// An engine that also has `extra`, as `name::`.
@@ -85,59 +131,23 @@ fn with_modules(mut engine: Engine, plugins: &BTreeMap<String, Plugin>) -> Engin
 }
 
 impl Plugin {
-    fn compile(file: &Arc<SourceFile>, engine: &Engine) -> Result<Self, Error> {
-        let locate = |position| Span::point(offset_of(&file.text, position));
+    fn compile(file: &Arc<SourceFile>, engine: &Engine, plugins: &[&str]) -> Result<Self, Mistake> {
         if file.text.trim().is_empty() {
-            return Err(Error::at(Span::default(), "the plugin is empty"));
+            return Err(Mistake { error: Error::new("the plugin is empty"), offset: 0 });
         }
-        let mut ast =
-            parse(engine, &file.text).map_err(|error| describe(&error).within(locate(error.1)))?;
+        let mut ast = mistakes::parse(engine, &file.text, plugins)?;
         ast.set_source(file.path.to_string_lossy().as_ref());
-        let usage = Usage::of(&ast);
+        let (usage, whole) = (Usage::of(&ast), ast.clone());
         // The constants of a plain library are worked out once. Other statements are for a stage.
         let only_declares =
             ast.statements().iter().all(|statement| matches!(statement, Stmt::Var(..)));
         if !only_declares || usage.reads_message() {
             ast.clear_statements();
         }
-        let module = Module::eval_ast_as_new(Scope::new(), &ast, engine)
-            .map_err(|mut error| Error::at(locate(error.take_position()), error))?;
-        Ok(Self { file: Arc::clone(file), module: module.into(), usage })
+        let module = Module::eval_ast_as_new(Scope::new(), &ast, engine).map_err(|mut error| {
+            let offset = mistakes::offset_of(&file.text, error.take_position());
+            Mistake { error: Error::new(error), offset }
+        })?;
+        Ok(Self { file: Arc::clone(file), module: module.into(), usage, ast: Some(whole) })
     }
-}
-
-pub(super) fn parse(engine: &Engine, source: &str) -> Result<AST, ParseError> {
-    let mut scope = Scope::new();
-    for name in VARIABLES {
-        scope.push(name, ());
-    }
-    engine.compile_with_scope(&scope, source)
-}
-
-pub(super) fn describe(error: &ParseError) -> Error {
-    match &*error.0 {
-        rhai::ParseErrorType::VariableUndefined(name) => {
-            Error::unknown("variable", name, &VARIABLES)
-        }
-        rhai::ParseErrorType::ModuleUndefined(name) if name == "http" => {
-            Error::new("only a `script` sink has `http::`")
-        }
-        rhai::ParseErrorType::ModuleUndefined(name) => Error::new(format!(
-            "unknown plugin `{name}`"
-        ))
-        .help(format!("there is no `{name}.rhai` in the plugins folder, which `--plugins` names")),
-        rhai::ParseErrorType::Reserved(word) => {
-            Error::new(format!("`{word}` is a reserved word in Rhai"))
-                .help(format!("as a key, write it in quotes: \"{word}\"; for null, write `()`"))
-        }
-        other => Error::new(format!("invalid Rhai: {other}")),
-    }
-}
-
-/// The byte offset of a Rhai position; the end of the text if there is none.
-pub(super) fn offset_of(source: &str, position: rhai::Position) -> usize {
-    let Some(line) = position.line() else { return source.trim_end().len() };
-    let line_start: usize = source.split_inclusive('\n').take(line - 1).map(str::len).sum();
-    let columns = source[line_start..].chars().take(position.position().unwrap_or(1) - 1);
-    (line_start + columns.map(char::len_utf8).sum::<usize>()).min(source.trim_end().len())
 }

@@ -12,7 +12,7 @@ const PLUGIN: &str =
 
 thread_local!(static PLUGINS: Plugins = {
     let file = SourceFile { path: "plugins/score.rhai".into(), text: PLUGIN.into() };
-    Plugins::compile(&[Arc::new(file)], Clock::System).unwrap()
+    Plugins::compile(&[Arc::new(file)], Clock::System, &mut yaml::Diagnostics::default())
 });
 
 pub fn with_compiler<T>(
@@ -22,7 +22,11 @@ pub fn with_compiler<T>(
     let file = SourceFile { path: "p.yaml".into(), text: source.into() };
     let text = Text { text: source.into(), span: Span { start: 0, end: source.len() } };
     let settings: Settings = [("HOST".into(), "h/{{ x }}".into())].into_iter().collect();
-    PLUGINS.with(|plugins| compile(&Compiler::new(&file, &settings, plugins), &text))
+    PLUGINS.with(|plugins| {
+        let compiler = Compiler::new(&file, &settings, plugins);
+        let compiled = compile(&compiler, &text);
+        compiler.take_mistakes().into_iter().next().map_or(compiled, Err)
+    })
 }
 
 fn script(source: &str) -> Script {

@@ -3,19 +3,21 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
 use crate::connectors::http::{HttpOptions, Requester};
+use crate::flow::Rehearsal;
 use crate::flow::{Route, Sent, Sink, SinkDefaults, StageKind, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
 use crate::script::{Compiler, Stop};
 use crate::yaml::Error;
 
-/// Makes a request for each message, with a sink's retries, breaker and order, and passes the message
-/// on with the reply.
-#[derive(Deserialize)]
+/// Makes a request for each message, and passes the message on with the reply. It takes a sink's
+/// `concurrency`, `ordered`, `retry` and `breaker`, among its options or beside them.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CallOptions {
     /// As for an `http` sink.
@@ -40,6 +42,10 @@ struct Call {
 
 #[async_trait]
 impl Sink for Call {
+    fn rehearsal(&self) -> Rehearsal {
+        Rehearsal::Requests
+    }
+
     fn defaults(&self) -> SinkDefaults {
         self.requester.defaults()
     }

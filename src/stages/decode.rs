@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -10,10 +11,9 @@ use crate::formats::{Format, Reading};
 use crate::script::Compiler;
 use crate::yaml::{Error, Shorthand};
 
-/// Makes a message of each record in the payload, or in the file just downloaded, streamed.
-/// It takes a format, or the options that
-/// stand beside a source's connector.
-#[derive(Deserialize)]
+/// Makes a message of each record in the payload, or in the file just downloaded, streamed. It takes a
+/// format, or these options.
+#[derive(Deserialize, JsonSchema)]
 pub struct DecodeOptions(Shorthand<Format, Reading>);
 
 impl StageOptions for DecodeOptions {

@@ -15,6 +15,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -28,12 +29,16 @@ use crate::store::{self, Entry, Holder, Op, POLL, QueueId, Rank, Table};
 use crate::units::Period;
 use crate::yaml::{Error, Text};
 
-/// Discards repeats of a key as `duplicate`. Later copies wait for the first one's outcome: a crash or
-/// a dead letter frees the key.
-#[derive(Deserialize)]
+/// Discards repeats of a key as `duplicate`. The first copy claims the key and later ones wait for its
+/// outcome: a crash or a dead letter frees the key.
+///
+/// A hold further on marks the key in the commit that stores the message, so even a crash cannot put two
+/// copies there. That does not reach past a fan-out or a `split`, where the key is marked once every copy
+/// is safe.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DedupeOptions {
-    /// Rhai.
+    /// Rhai giving what makes two messages the same.
     key: Text,
     /// How long after the first copy a key is remembered.
     within: Period,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -20,7 +21,7 @@ use crate::units::parse_duration;
 use crate::yaml::{Error, Text};
 
 /// Releases each message at its own time: never early, whatever came before it, for any length of time.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DelayOptions {
     /// Template giving how long to hold the message. Give this or `until`.
@@ -30,7 +31,7 @@ pub struct DelayOptions {
     until: Option<Text>,
     /// Template giving the longest wait.
     at_most: Option<Text>,
-    /// Rhai. A newer message with the same key replaces the held one.
+    /// Rhai. A newer message with the same key replaces the held one, which is discarded as `replaced`.
     key: Option<Text>,
     /// Holding this many messages, the stage pushes back. Default: the store's limit.
     capacity: Option<NonZeroU64>,

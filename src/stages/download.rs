@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -15,8 +16,11 @@ use crate::units::Period;
 use crate::yaml::{Error, Text};
 
 /// Streams a file to `to`, which gets its name only once it is whole, and sets `meta.file` and
-/// `meta.file_size`. It has a sink's retries and breaker.
-#[derive(Deserialize)]
+/// `meta.file_size`. It takes a sink's `concurrency`, `ordered`, `retry` and `breaker`.
+///
+/// Give each message a `to` of its own: `upload` and `decode` refuse a file that another message has
+/// replaced.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DownloadOptions {
     /// Template: `sftp://`, `http://`, `https://`, or a local path whose folder is written out.

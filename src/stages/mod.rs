@@ -14,10 +14,12 @@ mod tags;
 mod throttle;
 mod wait;
 
+use schemars::{JsonSchema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 
 use crate::flow::StageKind;
 use crate::script::Compiler;
+use crate::yaml::Describe;
 use crate::yaml::{Error, Node};
 
 pub const STAGES: &[StageEntry] = &[
@@ -42,9 +44,11 @@ pub struct StageEntry {
     /// It takes a sink's delivery options, among its own or beside them.
     pub makes_requests: bool,
     pub compile: fn(&Node, &Compiler<'_>) -> Result<StageKind, Error>,
+    pub describe: Describe,
 }
 
-trait StageOptions: DeserializeOwned {
+/// The doc comments of the options are what editors and `docs/stages.md` show.
+trait StageOptions: DeserializeOwned + JsonSchema {
     /// Checks all that can be checked without I/O.
     fn compile(self, compiler: &Compiler<'_>) -> Result<StageKind, Error>;
 }
@@ -53,6 +57,7 @@ const fn entry<T: StageOptions>(name: &'static str) -> StageEntry {
     StageEntry {
         name,
         makes_requests: false,
+        describe: SchemaGenerator::subschema_for::<T>,
         compile: |node, compiler| compiler.options::<T>(node)?.compile(compiler),
     }
 }

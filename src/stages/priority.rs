@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -19,9 +20,12 @@ use crate::store::{Kind, QueueId};
 use crate::units::Period;
 use crate::yaml::{Error, Text};
 
-/// Reads ahead of a slow sink and always releases the highest number first; first in, first out
-/// within a number.
-#[derive(Deserialize)]
+/// Reads ahead of a slow sink, into the store, and always releases the highest number first; first in,
+/// first out within a number.
+///
+/// It releases only what can be sent at once, so an urgent message waits only for the deliveries in flight.
+/// With several sinks it goes at the pace of the slowest; put it in a branch to avoid that.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PriorityOptions {
     /// Rhai giving a number. Default: `meta.priority`, or 0.
@@ -112,8 +116,9 @@ impl Node for PriorityNode {
         let direct = may_skip.then(room).flatten().unwrap_or(0).min(ranked.len());
         let mut held = ranked.split_off(direct);
         if direct > 0 {
-            self.outlet.passed(direct);
-            self.next.push(ranked.into_iter().map(|placed| placed.envelope).collect());
+            let batch: Batch = ranked.into_iter().map(|placed| placed.envelope).collect();
+            self.outlet.passed(&batch);
+            self.next.push(batch);
         }
         for Placed { envelope, .. } in &mut held {
             envelope.message.meta.due = self.stage.ttl.map(|ttl| now + ttl);

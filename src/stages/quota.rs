@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use foldhash::HashMap;
 use jiff::ToSpan;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -25,9 +26,9 @@ const CHARGE_REMEMBERED: Duration = Duration::from_secs(3600);
 /// So that ten charges of 0.1 fit a limit of 1.
 const ROUNDING: f64 = 1e-9;
 
-/// Takes each message's `cost` from its key's allowance, once per `meta.id`. A message that would go
-/// over is discarded as `quota`.
-#[derive(Deserialize)]
+/// Takes each message's `cost` from its key's allowance, atomically and once per `meta.id`. A message that
+/// would go over is discarded as `quota`. A charge is not given back if the message fails later.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct QuotaOptions {
     /// Rhai. Default: one allowance for all messages.
@@ -43,8 +44,9 @@ pub struct QuotaOptions {
     timezone: Zone,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 enum Per {
     Day,
     Month,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -11,12 +12,13 @@ use crate::message::json::Scanner;
 use crate::script::{Compiler, Script, ScriptOptions, Stop};
 use crate::yaml::Error;
 
-/// Rhai that keeps a message on `true` and discards it, as `filtered`, on `false`.
-#[derive(Deserialize)]
+/// Rhai, bare or with these options, that keeps a message on `true` and discards it, as `filtered`, on
+/// `false`.
+#[derive(Deserialize, JsonSchema)]
 pub struct FilterOptions(ScriptOptions);
 
-/// Rhai that changes a message.
-#[derive(Deserialize)]
+/// Rhai, bare or with these options, that changes a message.
+#[derive(Deserialize, JsonSchema)]
 pub struct ScriptStageOptions(ScriptOptions);
 
 impl StageOptions for FilterOptions {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -17,7 +18,7 @@ const MAX_ELEMENTS: usize = 500_000;
 
 /// Rhai giving an array. Each element becomes a message, with its position as `meta.index`. An empty
 /// array discards the message as `empty`.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct SplitOptions(ScriptOptions);
 
 impl StageOptions for SplitOptions {
@@ -84,7 +85,7 @@ impl Node for SplitNode {
             }));
             ack.safe();
         }
-        self.outlet.passed(children.len());
+        self.outlet.passed(&children);
         if !children.is_empty() {
             self.next.push(children);
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use regex::bytes::Regex;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -14,10 +15,10 @@ use crate::yaml::{Error, Shorthand};
 
 /// Keeps messages whose `tags` header, a list with commas, has one that matches: `"A || B"`, `"*"` for
 /// every message, or `{ pattern: "A.*" }`. The rest are discarded as `filtered`.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct TagsOptions(Shorthand<String, Pattern>);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Pattern {
     /// A regular expression for a whole tag.

@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -17,12 +18,15 @@ use crate::script::{self, Compiler, Script};
 use crate::store::{Kind, QueueId};
 use crate::yaml::{Error, Text};
 
-/// Holds a message until a `signal` sink sends its key, whose body is then `meta.signal`, or until the
-/// time is up, when `meta.signal` is `()`. Exactly one of the two happens.
-#[derive(Deserialize)]
+/// Holds a message until a `signal` sink sends its key, whose body is then `meta.signal`, or until the time
+/// is up, when `meta.signal` is `()`.
+///
+/// Exactly one of the two happens: a signal that is read after the deadline wakes nobody, even if the
+/// timeout has not been delivered yet.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WaitOptions {
-    /// Rhai.
+    /// Rhai giving the key that a signal must have.
     key: Text,
     /// Template giving how long to wait. Give this or `until`.
     timeout: Option<Text>,

@@ -25,7 +25,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot, watch};
 
-#[cfg(test)]
 pub use local::memory;
 pub use local::{Disk, Embedded};
 use sequence::{Numbers, Sequence};

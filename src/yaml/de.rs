@@ -13,6 +13,37 @@ pub fn from_node<T: DeserializeOwned>(node: &Node, settings: &Settings) -> Resul
     Reader { node, settings }.read(std::marker::PhantomData)
 }
 
+/// The same, but it sets aside each entry that has a mistake, and reads the rest. An error is the last
+/// of the mistakes: the one that nothing could be read without.
+pub fn from_node_or_part<T: DeserializeOwned>(
+    node: &Node,
+    settings: &Settings,
+    mistakes: &mut Vec<Error>,
+) -> Result<T, Error> {
+    const MAX_MISTAKES: usize = 20;
+    let (mut rest, mut found) = (Cow::Borrowed(node), Vec::new());
+    let outcome = loop {
+        match from_node(&rest, settings) {
+            Ok(value) => break Ok(value),
+            // What is missing now has most likely just been set aside, misspelt.
+            Err(error) if error.message.ends_with(MISSING) => {
+                break Err(found.pop().unwrap_or(error));
+            }
+            Err(error)
+                if found.len() < MAX_MISTAKES
+                    && error.span.is_some_and(|at| rest.to_mut().remove_entry_at(at)) =>
+            {
+                found.push(error)
+            }
+            Err(error) => break Err(error),
+        }
+    };
+    mistakes.extend(found);
+    outcome
+}
+
+const MISSING: &str = "` is missing";
+
 impl de::Error for Error {
     fn custom<T: Display>(message: T) -> Self {
         Self::new(message)
@@ -27,7 +58,7 @@ impl de::Error for Error {
     }
 
     fn missing_field(field: &'static str) -> Self {
-        Self::new(format!("`{field}` is missing"))
+        Self::new(format!("`{field}{MISSING}"))
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::secret;
 
 /// Byte offsets into a [`SourceFile`].
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Span {
     pub start: usize,
     pub end: usize,
@@ -35,6 +35,13 @@ impl SourceFile {
         let before = &self.text[..self.text.floor_char_boundary(offset)];
         let line_start = before.rfind('\n').map_or(0, |newline| newline + 1);
         (before.matches('\n').count() + 1, before[line_start..].chars().count() + 1)
+    }
+
+    /// The name that starts at `offset`, if one does.
+    pub fn word_at(&self, offset: usize) -> Span {
+        let rest = self.text.get(offset..).unwrap_or_default();
+        let after = rest.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_');
+        Span { start: offset, end: offset + rest.len() - after.len() }
     }
 
     fn range(&self, span: Span) -> Range<usize> {
@@ -81,6 +88,11 @@ impl Error {
         }
     }
 
+    /// With its help, for where there is no file to show.
+    pub fn in_one_line(&self) -> String {
+        [&self.message].into_iter().chain(&self.help).cloned().collect::<Vec<_>>().join("; ")
+    }
+
     pub fn in_file(self, file: &Arc<SourceFile>) -> Diagnostic {
         Diagnostic { file: Arc::clone(file), error: Box::new(self) }
     }
@@ -88,7 +100,8 @@ impl Error {
 
 pub fn did_you_mean(name: &str, known: &[&str]) -> Option<String> {
     let name = name.to_lowercase();
-    let scored = known.iter().map(|word| (strsim::damerau_levenshtein(&name, word), word));
+    let scored =
+        known.iter().map(|word| (strsim::damerau_levenshtein(&name, &word.to_lowercase()), word));
     let (distance, nearest) = scored.min()?;
     (distance <= name.len().div_ceil(3)).then(|| format!("did you mean `{nearest}`?"))
 }

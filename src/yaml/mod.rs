@@ -8,11 +8,13 @@ mod diagnostic;
 mod parse;
 mod settings;
 
+use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 
-pub use de::from_node;
+pub use de::{from_node, from_node_or_part};
 pub use diagnostic::{Diagnostic, Diagnostics, Error, SourceFile, Span, did_you_mean};
 pub use parse::parse;
 pub use settings::Settings;
@@ -51,6 +53,29 @@ pub enum Shorthand<Short, Long> {
     Short(Short),
     Long(Long),
 }
+
+impl JsonSchema for Text {
+    fn schema_name() -> Cow<'static, str> {
+        "Text".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        String::json_schema(generator)
+    }
+}
+
+impl<Short: JsonSchema, Long: JsonSchema> JsonSchema for Shorthand<Short, Long> {
+    fn schema_name() -> Cow<'static, str> {
+        format!("{} or {}", Short::schema_id(), Long::schema_id()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "anyOf": [generator.subschema_for::<Short>(), generator.subschema_for::<Long>()] })
+    }
+}
+
+/// Describes the options `T`: `SchemaGenerator::subschema_for::<T>`.
+pub type Describe = fn(&mut SchemaGenerator) -> Schema;
 
 impl Node {
     pub fn is_null(&self) -> bool {
@@ -101,6 +126,25 @@ impl Node {
                     entry.key.text.hash(state);
                     entry.value.fingerprint(settings, state);
                 }
+            }
+        }
+    }
+
+    /// Removes the entry, at any depth, whose key or value is at `place`. Says whether there was one.
+    fn remove_entry_at(&mut self, place: Span) -> bool {
+        let is_at = |node: &Node| {
+            node.span == place
+                || node.items().is_ok_and(|items| items.iter().any(|item| item.span == place))
+        };
+        match &mut self.value {
+            Value::Scalar { .. } => false,
+            Value::List(items) => items.iter_mut().any(|item| item.remove_entry_at(place)),
+            Value::Map(entries) => {
+                entries.iter_mut().any(|entry| entry.value.remove_entry_at(place))
+                    || entries
+                        .extract_if(.., |entry| entry.key.span == place || is_at(&entry.value))
+                        .count()
+                        > 0
             }
         }
     }

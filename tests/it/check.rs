@@ -12,51 +12,77 @@ async fn errors(project: &Project) -> String {
 }
 
 #[tokio::test]
-async fn each_mistake_has_a_file_a_line_a_column_and_a_cause() {
+async fn a_newcomers_mistakes_are_each_explained() {
     let stage = |stage: &str| format!("{SOURCE}stages:\n  - {stage}\n{SINK}");
     let sink = |sink: &str| format!("{SOURCE}sinks:\n  out:\n    {sink}\n");
+    let source = |source: &str| format!("sources:\n  in:\n    {source}\n{SINK}");
     let cases = [
-        (String::new(), "1:1", "the file is empty"),
-        (SOURCE.into(), "1:1", "needs `sinks`"),
-        (format!("{SOURCE}\tx: 1\n"), "4:2", "invalid YAML"),
-        (format!("{SOURCE}{SINK}sinks: {{}}\n"), "7:1", "the key `sinks` is repeated"),
-        (format!("{SOURCE}{SINK}stage: []\n"), "7:1", "did you mean `stages`?"),
-        (stage("filtre: true"), "5:5", "did you mean `filter`?"),
-        (stage("filter: ! body.x"), "5:13", "quote the value"),
-        (stage("script: body = #{ a: 1 }"), "5:20", "as a comment"),
-        (stage("filter: bdoy.x > 1"), "5:13", "did you mean `body`?"),
-        (stage("script: |\n      let a = 1;\n      let b = (a;"), "7:17", "invalid Rhai"),
-        (stage("script: nope::f()"), "5:13", "unknown plugin `nope`"),
-        (stage("script: { file: nope.rhai }"), "5:21", "unknown plugin `nope.rhai`"),
-        (stage("delay: { for: 30 }"), "5:19", "not a duration"),
-        (stage("delay: { for: 1s, until: body.t }"), "5:5", "either `for` or `until`"),
-        (stage("delay: { for: 1s }\n  - delay: { for: 2s }"), "6:5", "both named `delay`"),
-        (stage("priority: { capacity: lots }"), "5:27", "expected a whole number"),
-        (sink("http: {}"), "6:11", "`url` is missing"),
-        (sink("http: { url: 'ftp://h' }"), "6:18", "http:// or https://"),
-        (sink("http: { url: 'http://h/{{ body. }}' }"), "6:36", "invalid Rhai"),
-        (sink("http: { url: '${NO_SUCH_VARIABLE}' }"), "6:18", "`NO_SUCH_VARIABLE` is not set"),
-        (sink("http:\n    url: http://h"), "7:5", "indent it under"),
-        (sink("pipeline: { to: nowhere }"), "5:3", "unknown pipeline `nowhere`"),
+        ("empty file", String::new()),
+        ("no sinks", SOURCE.into()),
+        ("tab", format!("{SOURCE}\tx: 1\n")),
+        ("repeated key", format!("{SOURCE}{SINK}sinks: {{}}\n")),
+        ("misspelt section", format!("{SOURCE}{SINK}stage: []\n")),
+        ("stages without dashes", format!("{SOURCE}stages:\n  filter: body.ok\n{SINK}")),
+        ("sources as a list", format!("sources:\n  - stdin: {{}}\n{SINK}")),
+        ("source without a name", format!("sources:\n  file:\n    path: in.jsonl\n{SINK}")),
+        ("misspelt connector", source("kafak: { brokers: b, topics: t, group: g }")),
+        ("sink as a source", source("stdout: {}")),
+        ("topic for topics", source("kafka: { brokers: b, topic: t, group: g }")),
+        ("open to the network", source("http: { listen: '0.0.0.0:80' }")),
+        ("unknown format", source("file: { path: in.csv }\n    format: cvs")),
+        ("misspelt stage", stage("filtre: true")),
+        ("two stages in one item", stage("filter: body.ok\n    delay: { for: 1s }")),
+        ("negation as a tag", stage("filter: ! body.x")),
+        ("map as a comment", stage("script: body = #{ a: 1 }")),
+        ("misspelt variable", stage("filter: bdoy.x > 1")),
+        ("foreign variable", stage("filter: payload.x > 1")),
+        ("misspelt local", stage("script: |\n      let total = 1;\n      body.total = totl;")),
+        ("single quotes", stage("filter: body.status == 'paid'")),
+        ("text without quotes", stage("filter: body.status == paid")),
+        ("and", stage("filter: body.a > 1 and body.b > 1")),
+        ("null", stage("filter: body.a != null")),
+        ("setting in rhai", stage("filter: body.total > ${LIMIT}")),
+        ("open bracket", stage("script: |\n      let a = 1;\n      let b = (a;")),
+        ("misspelt function", stage("script: body.id = uid()")),
+        ("foreign method", stage("script: body.name = body.name.toUpperCase()")),
+        ("misspelt meta", stage("filter: meta.attempts < 3")),
+        ("misspelt plugin", stage("script: body.n = prcing::total(body)")),
+        ("misspelt plugin function", stage("script: body.n = pricing::totl(body)")),
+        ("plugin function without its plugin", stage("script: body.n = total(body)")),
+        ("too many arguments", stage("script: body.n = pricing::total(body, 2)")),
+        ("missing script file", stage("script: { file: pricng.rhai }")),
+        ("http in a stage", stage("script: http::get(\"http://h\")")),
+        ("duration without a unit", stage("delay: { for: 30 }")),
+        ("both for and until", stage("delay: { for: 1s, until: body.t }")),
+        ("two unnamed delays", stage("delay: { for: 1s }\n  - delay: { for: 2s }")),
+        ("word for a number", stage("priority: { capacity: lots }")),
+        ("missing option", sink("http: {}")),
+        ("connector without braces", format!("{SOURCE}sinks:\n  out: stdout\n")),
+        ("wrong scheme", sink("http: { url: 'ftp://h' }")),
+        ("broken template", sink("http: { url: 'http://h/{{ body. }}' }")),
+        ("unset variable", sink("http: { url: '${NO_SUCH_VARIABLE}' }")),
+        ("option not indented", sink("http:\n    url: http://h")),
         (
-            sink("kafka: { brokers: b, topic: t, properties: { acks: 0 } }"),
-            "6:5",
-            "`acks` cannot be set",
+            "delivery option indented",
+            sink("http:\n      url: http://h\n      retry: { attempts: 3 }"),
         ),
-        (sink("rabbitmq: { url: 'amqp://h' }"), "6:5", "give an `exchange`"),
+        ("link to nowhere", sink("pipeline: { to: nowhere }")),
+        ("unsafe property", sink("kafka: { brokers: b, topic: t, properties: { acks: 0 } }")),
+        ("no exchange", sink("rabbitmq: { url: 'amqp://h' }")),
         (
-            format!("sources:\n  in:\n    http: {{ listen: '0.0.0.0:80' }}\n{SINK}"),
-            "3:5",
-            "`public: true`",
+            "several in one sink",
+            sink(
+                "http:\n      url: http://h/{{ bdy.id }}\n      metod: PUT\n      status: { 404: okay }\n      body: nw()\n    retry: { atempts: 2, backoff: soon }",
+            ),
         ),
     ];
-    for (pipeline, place, cause) in cases {
-        let errors = errors(&Project::of(&pipeline)).await;
-        assert!(
-            errors.contains(&format!("pipelines/p.yaml:{place}\n")) && errors.contains(cause),
-            "{pipeline}\n{errors}"
-        );
+    let mut report = String::new();
+    for (name, pipeline) in cases {
+        let project = Project::of(&pipeline);
+        project.write("plugins/pricing.rhai", "fn total(order) { order.price * order.count }");
+        report += &format!("# {name}\n\n{}\n", errors(&project).await);
     }
+    insta::assert_snapshot!("mistakes", report);
 }
 
 #[tokio::test]
@@ -73,8 +99,12 @@ async fn all_mistakes_are_reported_at_once_and_no_password_with_them() {
 async fn a_mistake_in_a_plugin_points_into_the_plugin() {
     let project = Project::of(&format!("{SOURCE}{SINK}"));
     project.write("plugins/broken.rhai", "fn f() {\n  let = 1;\n}\n");
+    project.write("plugins/unsound.rhai", "fn f() {\n\n  nw()\n}\n");
+    project.write("pipelines/q.yaml", format!("{SOURCE}stages: [script: broken::f(), filter: {{ file: unsound.rhai }}, dely: 1]\n{SINK}"));
     let errors = errors(&project).await;
-    assert!(errors.contains("plugins/broken.rhai:2:"), "{errors}");
+    for place in ["plugins/broken.rhai:2:", "plugins/unsound.rhai:3:3", "pipelines/q.yaml:4:"] {
+        assert_eq!(errors.matches(place).count(), 1, "{place}: {errors}");
+    }
 }
 
 #[tokio::test]
@@ -118,13 +148,8 @@ async fn files_as_editors_save_them_are_read_and_the_rest_are_skipped() {
 }
 
 #[tokio::test]
-async fn a_function_that_does_not_exist_is_found_without_a_message() {
-    let project = Project::of(
-        "sources: { in: { stdin: {} } }\nstages:\n  - script: body.x = nofn(1)\nsinks: { out: { stdout: {} } }",
-    );
-    let errors = project.exec("check pipelines").await.stderr;
-    assert!(
-        errors.contains("there is no function `nofn`") && errors.contains("p.yaml:3:22"),
-        "{errors}"
-    );
+async fn a_function_in_a_field_and_a_scripts_own_meta_are_no_mistakes() {
+    let script = "let tools = #{ double: |n| n * 2 }; let f = |meta| meta.ids; body.n = tools.double(body.n);";
+    let project = Project::of(&format!("{SOURCE}stages:\n  - script: |\n      {script}\n{SINK}"));
+    assert_eq!(project.exec("check pipelines").await.code, Some(0));
 }

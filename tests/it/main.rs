@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "helpers of tests")]
 
 mod admin;
+mod authoring;
 mod business;
 mod chaos;
 mod check;
@@ -21,3 +22,4 @@ mod shipped;
 mod store;
 mod support;
 mod transfer;
+mod watching;

@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::source::FileSourceOptions;
 use crate::connectors::{SourceSetup, reader_thread};
 use crate::flow::{Arrival, Bookmarks};
+use crate::flow::{Backlog, Counters};
 use crate::formats::{Record, Records};
 use crate::message::{Fact, Origin};
 
@@ -26,6 +27,9 @@ pub struct Scan {
     idle: Vec<OpenFile>,
     round_was_busy: bool,
     streams: i64,
+    counters: Arc<Counters>,
+    /// The bytes of the files that have been read to their end, and of all. Not kept when following.
+    progress: (u64, u64),
 }
 
 struct OpenFile {
@@ -58,7 +62,18 @@ pub fn bookmark(setup: &SourceSetup, origin: &Origin) -> String {
 impl Scan {
     pub fn new(options: Arc<FileSourceOptions>, setup: SourceSetup) -> Self {
         let (unopened, open, idle) = Default::default();
-        Self { options, setup, unopened, open, idle, round_was_busy: true, streams: 0 }
+        let counters = setup.context.counters(&setup.station);
+        Self {
+            options,
+            setup,
+            unopened,
+            open,
+            idle,
+            round_was_busy: true,
+            streams: 0,
+            counters,
+            progress: (0, 0),
+        }
     }
 
     pub fn read(&mut self) -> Result<Option<Vec<Arrival>>, String> {
@@ -66,11 +81,16 @@ impl Scan {
         match file.records.read() {
             Ok(Some(records)) => {
                 let arrivals = file.arrivals(records, &self.setup);
+                if !self.options.follow {
+                    let (finished, total) = self.progress;
+                    *self.counters.backlog.lock() =
+                        Some(Backlog::Bytes { read: finished + file.position(), total });
+                }
                 self.open.push_front(file);
                 self.round_was_busy = true;
                 return Ok(Some(arrivals));
             }
-            Ok(None) => {}
+            Ok(None) => self.progress.0 += file.position(),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 self.idle.extend((!file.gone).then_some(file));
             }
@@ -101,6 +121,10 @@ impl Scan {
             |path: PathBuf| Some((path.metadata().map(|m| (m.dev(), m.ino())).ok()?, path));
         let found: Vec<_> =
             matching(&self.options.path)?.into_iter().filter_map(with_inode).collect();
+        self.progress = (
+            0,
+            found.iter().filter_map(|(_, path)| path.metadata().ok()).map(|file| file.len()).sum(),
+        );
         let present: HashSet<_> = found.iter().map(|(inode, _)| *inode).collect();
         self.idle.retain(|file| !file.was_truncated());
         let mut known: HashSet<_> = self.idle.iter().map(|file| file.inode).collect();
@@ -155,9 +179,12 @@ impl OpenFile {
         reader_thread::arrivals(records, origin, self.stream, setup.context.clock.now())
     }
 
+    fn position(&self) -> u64 {
+        io::Seek::stream_position(&mut &*self.file).unwrap_or(0)
+    }
+
     fn was_truncated(&self) -> bool {
-        let position = io::Seek::stream_position(&mut &*self.file).unwrap_or(0);
-        self.file.metadata().is_ok_and(|metadata| metadata.len() < position)
+        self.file.metadata().is_ok_and(|metadata| metadata.len() < self.position())
     }
 }
 

@@ -9,18 +9,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::connectors::{Output, SinkOptions, SinkUse, line};
+use crate::flow::Preview;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
 use crate::script::{Compiler, Escape, Template};
 use crate::yaml::{Error, Text};
 
-/// Appends a line per message, in order, and syncs. JSON with line breaks is compacted; other
-/// payloads with them are rejected.
-#[derive(Deserialize)]
+/// Appends a line per message, in order, and syncs. JSON with line breaks is compacted, other payloads with
+/// them are rejected, and a line torn by a crash is ended first.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FileSinkOptions {
     /// Template. Missing folders are made.
@@ -50,6 +52,11 @@ struct Share {
 
 #[async_trait]
 impl Sink for FileSink {
+    fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        line::check(message)?;
+        Ok(vec![("path", self.path.render(message, scanner)?.into())])
+    }
+
     fn defaults(&self) -> SinkDefaults {
         SinkDefaults { sequential: true, ..SinkDefaults::batches_of(4096) }
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::scan::{self, Scan};
@@ -17,12 +18,12 @@ use crate::yaml::Error;
 
 /// Reads files in order of name. It resumes after an interruption; a run that ends by itself forgets
 /// its positions.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FileSourceOptions {
     /// A file, or a glob such as `logs/**/*.jsonl`.
     pub(super) path: String,
-    /// Goes on reading as lines and files are added, and after a rotation. Default: `false`.
+    /// Goes on as lines and files are added, rotated or truncated. Default: `false`.
     #[serde(default)]
     pub(super) follow: bool,
 }
@@ -53,6 +54,10 @@ impl SourcePlan for FileSourceOptions {
             glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
         glob::Pattern::new(&super::endpoint(&self.path))
             .is_ok_and(|glob| glob.matches_with(endpoint, options))
+    }
+
+    fn is_finite(&self) -> bool {
+        !self.follow
     }
 
     fn reads_streams(&self) -> bool {

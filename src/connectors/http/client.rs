@@ -48,6 +48,9 @@ impl Client {
     }
 
     pub async fn send(&self, request: Request) -> Result<Response, Verdict> {
+        if let Some(server) = super::stand_in::server() {
+            return server(&request).map(|response| Response(response.into()));
+        }
         let client = match self.built.get() {
             Some(client) => client,
             None => self

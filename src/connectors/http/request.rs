@@ -7,10 +7,12 @@ use bytes::Bytes;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Method, Request, Url};
 use rhai::Dynamic;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::HttpOptions;
 use super::client::{Client, DEFAULT_TIMEOUT, Response};
+use crate::flow::trace;
 use crate::flow::{Route, SinkDefaults, Verdict};
 use crate::message::json::Scanner;
 use crate::message::{Death, Format, Message};
@@ -22,7 +24,7 @@ use crate::yaml::Error;
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum StatusKind {
     Ok,
@@ -230,6 +232,13 @@ impl Requester {
         headers.extend(
             take_credentials(&mut url).map(|value| (reqwest::header::AUTHORIZATION, value)),
         );
+        for (name, value) in trace::headers(message) {
+            headers.extend(
+                HeaderValue::from_bytes(value)
+                    .ok()
+                    .map(|value| (HeaderName::from_static(name), value)),
+            );
+        }
         for (name, template) in &self.headers {
             let parse = |text: &str| {
                 HeaderValue::from_bytes(text.as_bytes())

@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -24,8 +25,9 @@ const MAX_HEADER_BYTES: usize = 64 << 10;
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 
 /// `HOST:PORT`, or a port alone for loopback.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", title = "address")]
 pub struct Address(pub SocketAddr);
 
 impl std::str::FromStr for Address {

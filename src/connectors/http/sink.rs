@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::request::{JSON, Requester, StatusKind};
 use crate::connectors::{Output, SinkOptions, SinkUse};
+use crate::flow::Rehearsal;
 use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::{self, Document, Scanner};
@@ -15,8 +17,9 @@ use crate::script::{Compiler, ScriptOptions, Stop};
 use crate::tls::TlsOptions;
 use crate::yaml::{Error, Text};
 
-/// Sends one request per message or, with `batch`, a JSON array. Redirects are never followed.
-#[derive(Deserialize)]
+/// Sends one request per message. With `batch`, messages that have the same URL and headers go as one JSON
+/// array. Redirects are never followed.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HttpOptions {
     /// Template. Values are percent-encoded, unless one is the whole URL.
@@ -51,6 +54,10 @@ struct HttpSink {
 
 #[async_trait]
 impl Sink for HttpSink {
+    fn rehearsal(&self) -> Rehearsal {
+        Rehearsal::Requests
+    }
+
     fn defaults(&self) -> SinkDefaults {
         self.requester.defaults()
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 
@@ -20,8 +21,21 @@ use crate::secret::Secret;
 use crate::units::{MIB, Size};
 use crate::yaml::Error;
 
-/// Takes each request as a message, and answers 200 once the store has it. Sources can share a port.
-#[derive(Deserialize)]
+/// Takes each request as a message. Sources can share a port. It speaks plain HTTP/1.1; put a proxy in
+/// front for TLS.
+///
+/// | Answer | When |
+/// |---|---|
+/// | 200 `{"id": ...}` | The store has the message. It never waits for a sink |
+/// | 401 | No `Authorization: Bearer` with the `token`, or `verify` did not give `true` |
+/// | 405 | Not `POST`, `PUT`, `PATCH`, or a `GET` with a query |
+/// | 408, 413, 415 | The body is too slow, too large, or compressed |
+/// | 503, with `Retry-After` | Paused, stopping, or the store or a stage's `capacity` is full |
+///
+/// Query and form fields are in `meta.params`. Header names are in lower case. Hop-by-hop headers are
+/// dropped, and so are credentials, which only `verify` sees: names that end in `authorization`, `cookie`,
+/// `token`, `secret`, `password` or `api-key`.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HttpSourceOptions {
     /// `HOST:PORT`. Off loopback, `token`, `verify` or `public` is needed.
@@ -72,17 +86,27 @@ impl SourceOptions for HttpSourceOptions {
     }
 }
 
+impl HttpPlan {
+    pub(super) fn source(
+        self: Arc<Self>,
+        door: Arc<Door>,
+        listener: Option<Arc<Listener>>,
+        setup: SourceSetup,
+    ) -> Box<dyn Source> {
+        let keeper = Arc::new(Keeper { plan: self, setup });
+        Box::new(HttpSource { keeper, listener, door, unanswered: HashMap::new(), taken: 0 })
+    }
+}
+
 impl SourcePlan for HttpPlan {
     fn open(self: Arc<Self>, setup: SourceSetup) -> Result<Box<dyn Source>, String> {
         let listener = setup.listeners.listen(self.listen.0, &setup.context)?;
         let door = listener.door(&self.path);
-        Ok(Box::new(HttpSource {
-            keeper: Arc::new(Keeper { plan: self, setup }),
-            listener,
-            door,
-            unanswered: HashMap::new(),
-            taken: 0,
-        }))
+        Ok(self.source(door, Some(listener), setup))
+    }
+
+    fn as_http(self: Arc<Self>) -> Option<Arc<Self>> {
+        Some(self)
     }
 
     fn endpoints(&self) -> Vec<String> {
@@ -104,7 +128,7 @@ impl SourcePlan for HttpPlan {
 
 struct HttpSource {
     keeper: Arc<Keeper>,
-    listener: Arc<Listener>,
+    listener: Option<Arc<Listener>>,
     door: Arc<Door>,
     unanswered: HashMap<u64, oneshot::Sender<()>>,
     taken: u64,
@@ -115,7 +139,9 @@ impl Source for HttpSource {
     fn start(&mut self) {
         self.door.keeper.store(Some(Arc::clone(&self.keeper)));
         let Keeper { plan, setup } = &*self.keeper;
-        tracing::info!(source = %setup.station.path, url = format!("http://{}{}", self.listener.address, plan.path), "listening");
+        if let Some(listener) = &self.listener {
+            tracing::info!(source = %setup.station.path, url = format!("http://{}{}", listener.address, plan.path), "listening");
+        }
     }
 
     async fn next(&mut self, limit: Limit) -> Result<Option<Vec<Arrival>>, SourceError> {

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, ClientContext};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::secret::Secret;
@@ -30,17 +31,19 @@ const RESERVED: &[(&str, &str)] = &[
     ("metadata.broker.list", "use `brokers`"),
 ];
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Sasl {
-    /// `PLAIN` (the default), `SCRAM-SHA-256` or `SCRAM-SHA-512`.
+    /// Default: `PLAIN`.
     #[serde(default)]
     mechanism: Mechanism,
+    /// The account.
     username: String,
+    /// Its password.
     password: Secret,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 enum Mechanism {
     #[default]
     #[serde(rename = "PLAIN")]

@@ -260,7 +260,7 @@ pub fn spawn(shared: Arc<Shared>) -> oneshot::Receiver<()> {
 
 struct Poller<'a> {
     shared: &'a Shared,
-    consumer: Consumer,
+    consumer: Arc<Consumer>,
     paused: bool,
     /// When to ask the cluster again whether all is well.
     health_check: Option<Instant>,
@@ -271,10 +271,20 @@ impl<'a> Poller<'a> {
         let member = Member { shared: Arc::clone(shared), complaints: Complaints::default() };
         let consumer: Consumer = shared.plan.config.create_with_context(member)?;
         consumer.subscribe(&shared.plan.topics.iter().map(String::as_str).collect::<Vec<_>>())?;
-        Ok(Self { shared, consumer, paused: false, health_check: None })
+        Ok(Self { shared, consumer: Arc::new(consumer), paused: false, health_check: None })
     }
 
     fn run(mut self) -> KafkaResult<()> {
+        let (consumer, setup) = (Arc::clone(&self.consumer), &self.shared.setup);
+        std::thread::scope(|scope| {
+            let ((_polling, stop), counters) =
+                (std::sync::mpsc::channel(), setup.context.counters(&setup.station));
+            scope.spawn(move || super::lag::follow(&consumer, &counters, &stop));
+            self.poll_until_closed()
+        })
+    }
+
+    fn poll_until_closed(&mut self) -> KafkaResult<()> {
         while !self.shared.state.lock().closing {
             self.regulate()?;
             self.poll();

@@ -2,6 +2,7 @@
 
 mod client;
 mod consumer;
+mod lag;
 mod sink;
 mod source;
 

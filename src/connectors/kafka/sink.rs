@@ -1,10 +1,12 @@
 //! The `kafka` sink.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
@@ -14,11 +16,13 @@ use rdkafka::producer::{
     BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer,
 };
 use rdkafka::{ClientConfig, ClientContext};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 
 use super::client::{self, Cluster, Complaints, Sasl};
 use crate::connectors::{Output, SinkOptions, SinkUse};
+use crate::flow::Preview;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
@@ -28,8 +32,9 @@ use crate::yaml::{Error, Text};
 
 const REACH_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Produces with `acks=all` and idempotence. Keys go to the same partitions as with Java's producer.
-#[derive(Deserialize)]
+/// Produces with `acks=all` and idempotence. A key goes to the same partition as with Java's producer.
+/// Tombstones, empty values, binary keys, and repeated or valueless headers pass through as they came.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaSinkOptions {
     /// `HOST:PORT`, as a list or with commas.
@@ -40,7 +45,9 @@ pub struct KafkaSinkOptions {
     key: Option<Text>,
     /// `none` (the default), `gzip`, `snappy`, `lz4` or `zstd`.
     compression: Option<String>,
+    /// `true`, or the files to use. The server's certificate and name are always checked.
     tls: Option<TlsOptions>,
+    /// A login.
     sasl: Option<Sasl>,
     /// librdkafka's own properties, except any that would break a promise.
     #[serde(default)]
@@ -135,6 +142,14 @@ fn code_of(error: &KafkaError) -> Code {
 
 #[async_trait]
 impl Sink for KafkaSink {
+    fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        let (topic, key) = self.address(message, scanner)?;
+        Ok(vec![
+            ("topic", topic.into()),
+            ("key", key.as_deref().map(String::from_utf8_lossy).into()),
+        ])
+    }
+
     fn defaults(&self) -> SinkDefaults {
         SinkDefaults::batches_of(8192)
     }
@@ -242,13 +257,12 @@ impl KafkaSink {
         verdicts
     }
 
-    fn enqueue_one(
+    /// The topic and the key.
+    fn address(
         &self,
-        producer: &Producer,
         message: &Message,
-        receipt: Box<(Arc<Report>, usize)>,
         scanner: &mut Scanner,
-    ) -> Result<(), Verdict> {
+    ) -> Result<(Cow<'_, str>, Option<Bytes>), Verdict> {
         let topic = self.topic.render(message, scanner)?;
         if self.topic.fixed().is_none() {
             check_topic(&topic).map_err(Verdict::rejected)?;
@@ -257,8 +271,19 @@ impl KafkaSink {
             |key: &rhai::Dynamic| (!key.is_unit()).then(|| script::to_bytes(key)).transpose();
         let own_key =
             self.key.as_ref().map(|key| key.get(message, scanner, optional)).transpose()?;
+        Ok((topic, own_key.unwrap_or_else(|| message.key.clone())))
+    }
+
+    fn enqueue_one(
+        &self,
+        producer: &Producer,
+        message: &Message,
+        receipt: Box<(Arc<Report>, usize)>,
+        scanner: &mut Scanner,
+    ) -> Result<(), Verdict> {
+        let (topic, key) = self.address(message, scanner)?;
         let mut record = BaseRecord::<[u8], [u8], _>::with_opaque_to(&topic, receipt);
-        record.key = own_key.as_ref().unwrap_or(&message.key).as_deref();
+        record.key = key.as_deref();
         record.payload = message.payload().map(|payload| &payload[..]);
         record.headers = message.headers.iter().fold(None, |headers, header| {
             let header = Header { key: &header.name, value: header.value.bytes() };

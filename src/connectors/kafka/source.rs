@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use rdkafka::ClientConfig;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 
@@ -18,27 +19,34 @@ use crate::script::Compiler;
 use crate::tls::TlsOptions;
 use crate::yaml::Error;
 
-/// Reads as a member of a consumer group. An offset is committed once every message before it is safe.
-/// Pushed back or paused, it stays in the group.
-#[derive(Deserialize)]
+/// Reads as a member of a consumer group, with cooperative rebalancing, and only committed transactions. An
+/// offset is committed once every message before it is safe.
+///
+/// Pushed back or paused, it pauses its partitions and stays in the group. A partition that is taken away
+/// first waits up to 4 s for its messages to be delivered or parked. After a kill, the group waits 10 s for
+/// the old member; the property `session.timeout.ms` changes that.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaSourceOptions {
     /// `HOST:PORT`, as a list or with commas.
     brokers: Vec<String>,
     /// Names; one that starts with `^` is a regular expression.
     topics: Vec<String>,
+    /// The consumer group.
     group: String,
     /// Where a group with no offsets begins: `earliest` (the default) or `latest`.
     #[serde(default)]
     start: Start,
+    /// `true`, or the files to use. The server's certificate and name are always checked.
     tls: Option<TlsOptions>,
+    /// A login.
     sasl: Option<Sasl>,
     /// librdkafka's own properties, except any that would break a promise.
     #[serde(default)]
     properties: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Start {
     #[default]

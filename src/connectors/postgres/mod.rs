@@ -9,11 +9,13 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use parameter::Parameter;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Output, SinkOptions, SinkUse};
 use crate::causes::with_causes;
 use crate::database::Database;
+use crate::flow::Preview;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::{self, Scanner};
@@ -24,9 +26,12 @@ use crate::yaml::{Error, Shorthand, Text};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Runs a statement for each message, a batch to a transaction. A value that the database refuses is
-/// a dead letter, and the rest of its batch goes in.
-#[derive(Deserialize)]
+/// Runs a statement for each message, a batch to a transaction. A value or a constraint that the database
+/// refuses is a dead letter, and the rest of its batch goes in.
+///
+/// Values are bound, as text that the server reads as the type that it expects; maps and arrays go to
+/// `json` and array columns.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PostgresOptions {
     /// `postgres://USER:PASSWORD@HOST:5432/DATABASE`. Off loopback, TLS is used if the server has it.
@@ -35,7 +40,7 @@ pub struct PostgresOptions {
     query: String,
     /// A list of Rhai, one for each parameter, or Rhai giving an array of them.
     args: Option<Shorthand<Text, Vec<Text>>>,
-    /// Requires TLS.
+    /// Insists on TLS, as `sslmode=require` does.
     tls: Option<TlsOptions>,
 }
 
@@ -147,6 +152,13 @@ impl Statement {
 
 #[async_trait]
 impl Sink for Statement {
+    fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        let value = |Parameter(json)| {
+            serde_json::from_slice::<serde_json::Value>(&json).unwrap_or_default()
+        };
+        Ok(vec![("args", self.parameters(message, scanner)?.into_iter().map(value).collect())])
+    }
+
     fn defaults(&self) -> SinkDefaults {
         SinkDefaults::batches_of(1000)
     }

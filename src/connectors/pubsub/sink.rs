@@ -8,10 +8,12 @@ use async_trait::async_trait;
 use base64::Engine;
 use futures_util::StreamExt;
 use reqwest::StatusCode;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::api::{Api, Refusal, Wire, check_name};
 use crate::connectors::{Output, SinkOptions, SinkUse};
+use crate::flow::Preview;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
@@ -27,8 +29,10 @@ const MAX_VALUE: usize = 1024;
 /// A request can have one ordering key only, so a batch may be many.
 const REQUESTS_AT_ONCE: usize = 32;
 
-/// Publishes to a topic. Headers become attributes, bar those named `goog...`, which Google reserves.
-#[derive(Deserialize)]
+/// Publishes to a topic, logging in as the source does. Headers become attributes, bar those named
+/// `goog...`, which Google reserves. Messages travel as base64, so Google's limit of 10 MB a request is
+/// about 7.5 MB of payload.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PubSubSinkOptions {
     /// The project's id.
@@ -43,7 +47,7 @@ pub struct PubSubSinkOptions {
     endpoint: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Declare {
     /// Made with the topic, before anything is published.
@@ -94,6 +98,11 @@ struct Publish<'a> {
 
 #[async_trait]
 impl Sink for PubSubSink {
+    fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        let (topic, wire) = self.prepare(message, scanner)?;
+        Ok(vec![("topic", topic.into()), ("ordering_key", wire.ordering_key.into())])
+    }
+
     fn defaults(&self) -> SinkDefaults {
         SinkDefaults { concurrency: 4, ..SinkDefaults::batches_of(MAX_MESSAGES) }
     }

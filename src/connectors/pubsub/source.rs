@@ -8,6 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use base64::Engine;
 use reqwest::Method;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
@@ -30,9 +31,12 @@ const MAX_PULL: usize = 1000;
 const PULL_TIMEOUT: Duration = Duration::from_secs(120);
 const AFTER_EMPTY_PULL: Duration = Duration::from_millis(50);
 
-/// Pulls from a subscription, extends each message's deadline for as long as it takes, and acknowledges
-/// it once it is safe. Attributes become headers, and the ordering key the key.
-#[derive(Deserialize)]
+/// Pulls from a subscription, extends each message's deadline for as long as it takes, and acknowledges it
+/// once it is safe. Attributes become headers, and the ordering key the key.
+///
+/// It logs in with Google's application default credentials. With `PUBSUB_EMULATOR_HOST` set, it talks to
+/// that emulator and looks for none.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PubSubSourceOptions {
     /// The project's id.
@@ -47,7 +51,7 @@ pub struct PubSubSourceOptions {
     endpoint: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Declare {
     /// The topic to subscribe to.

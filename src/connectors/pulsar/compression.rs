@@ -4,12 +4,13 @@ use std::io::{self, Read};
 
 use bytes::Bytes;
 use magnetar_proto::pb::CompressionType;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// Far above what a producer's batch comes to, and a bound on what a small entry can claim to hold.
 const MAX_UNCOMPRESSED: usize = 64 * crate::units::MIB;
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Compression {
     #[default]

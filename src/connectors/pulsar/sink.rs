@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::cluster::{Cluster, full_name};
@@ -11,6 +12,7 @@ use super::entry::Record;
 use super::publish::{Publication, Publisher};
 use crate::clock::{Clock, Time};
 use crate::connectors::{Output, SinkOptions, SinkUse};
+use crate::flow::Preview;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
@@ -22,7 +24,7 @@ use crate::yaml::{Error, Text};
 
 /// Publishes, and waits for the broker's receipt. A key goes to the partition that Apache's Java client
 /// would choose. Headers become properties.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PulsarSinkOptions {
     /// `pulsar://HOST:6650`, or `pulsar+ssl://`; several hosts with commas.
@@ -83,6 +85,27 @@ enum Delay {
 
 #[async_trait]
 impl Sink for PulsarSink {
+    fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        let deliver_at = self.prepare(message, Time(0), scanner)?.deliver_at;
+        let mut preview = vec![("topic", self.topic.render(message, scanner)?.into())];
+        if let Some(key) = &self.key {
+            preview.push((
+                "key",
+                String::from_utf8_lossy(&key.get(message, scanner, script::to_bytes)?).into(),
+            ));
+        }
+        match &self.delay {
+            Delay::None => {}
+            Delay::After(after) => {
+                preview.push(("deliver_after", after.render(message, scanner)?.into()))
+            }
+            Delay::At(_) => {
+                preview.push(("deliver_at", deliver_at.map(|time| time.to_string()).into()))
+            }
+        }
+        Ok(preview)
+    }
+
     fn defaults(&self) -> SinkDefaults {
         SinkDefaults::batches_of(2048)
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use magnetar_proto::pb::command_subscribe::{InitialPosition, SubType};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::cluster::{Cluster, full_name};
@@ -22,9 +23,13 @@ use crate::yaml::Error;
 
 const DEFAULT_PREFETCH: u32 = 1000;
 
-/// Consumes topics, with all their partitions. A message is acknowledged once it and the rest of its
-/// batch are safe. Properties become headers.
-#[derive(Deserialize)]
+/// Consumes topics, with all their partitions. A message is acknowledged once it and the rest of its batch
+/// are safe. Properties become headers, which a `tags` stage can choose by. To consume a message again
+/// later, use `retry_after` or `retry.levels`, and `dead_letter` for after the last.
+///
+/// When a topic moves to another broker or gains partitions, the messages then on their way are repeated. A
+/// chunked message whose last chunk never comes stays unacknowledged.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PulsarSourceOptions {
     /// `pulsar://HOST:6650`, or `pulsar+ssl://`; several hosts with commas.
@@ -47,7 +52,7 @@ pub struct PulsarSourceOptions {
     tls: Option<TlsOptions>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
     #[default]
@@ -57,7 +62,7 @@ enum Kind {
     KeyShared,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Start {
     #[default]

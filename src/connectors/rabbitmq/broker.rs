@@ -7,6 +7,7 @@ use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::uri::{AMQPScheme, AMQPUri};
 use lapin::{Channel, Connection, ConnectionProperties, DefaultConnectionBuilder, ExchangeKind};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::properties;
@@ -19,8 +20,9 @@ const HEARTBEAT_SECONDS: u16 = 20;
 pub const DELAYED_EXCHANGE: &str = "x-delayed-message";
 
 /// A name of at most 255 bytes.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct Name(pub ShortString);
 
 impl TryFrom<String> for Name {
@@ -37,17 +39,19 @@ pub fn short(text: &str) -> Result<ShortString, String> {
 }
 
 /// What to declare on connecting. Nothing is declared unless asked for.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Declare {
+    /// An exchange.
     pub exchange: Option<Exchange>,
+    /// A queue.
     pub queue: Option<Queue>,
     /// Binds the queue to the exchange with this key, or with each of a list.
     #[serde(default)]
     binding: Vec<Name>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Exchange {
     /// Default: the sink's `exchange`.
@@ -57,11 +61,12 @@ pub struct Exchange {
     pub kind: Option<Name>,
     /// Default: `true`.
     durable: Option<bool>,
+    /// The broker's own `x-` arguments.
     #[serde(default)]
     arguments: Arguments,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Queue {
     /// Default: the source's `queue`.
@@ -70,12 +75,14 @@ pub struct Queue {
     max_priority: Option<std::num::NonZeroU8>,
     /// Default: `true`.
     durable: Option<bool>,
+    /// The broker's own `x-` arguments.
     #[serde(default)]
     arguments: Arguments,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(try_from = "serde_json::Map<String, serde_json::Value>")]
+#[schemars(with = "serde_json::Map<String, serde_json::Value>")]
 struct Arguments(FieldTable);
 
 impl TryFrom<serde_json::Map<String, serde_json::Value>> for Arguments {

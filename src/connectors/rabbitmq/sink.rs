@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use lapin::types::{AMQPValue, ShortString};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::broker::{Broker, DELAYED_EXCHANGE, Declare, Name, short};
 use super::properties;
 use super::publish::{Publication, Publisher};
 use crate::connectors::{Output, SinkOptions, SinkUse};
+use crate::flow::Preview;
 use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
@@ -28,8 +30,14 @@ const DEPTH_POLL: Duration = Duration::from_millis(20);
 /// RabbitMQ refuses a longer one: ten years.
 const MAX_MILLIS: u64 = 315_360_000_000;
 
-/// Publishes persistent, mandatory and confirmed. An unroutable message is a failed delivery.
-#[derive(Deserialize)]
+/// Publishes persistent, mandatory and confirmed, with `meta.id` as the `message_id` unless there is one.
+/// An unroutable message is a failed delivery. From queue to queue, properties and headers keep their
+/// types.
+///
+/// For a delayed-message exchange, give `headers: { x-delay: 30s }`. Such an exchange returns every
+/// mandatory message, so delayed ones are not mandatory, and **one that cannot be routed is lost**. A
+/// `delay` stage has no such gap.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RabbitSinkOptions {
     /// `amqp://USER:PASSWORD@HOST:5672/VHOST`, or `amqps://` for TLS.
@@ -45,17 +53,21 @@ pub struct RabbitSinkOptions {
     /// Templates, sent on top of the message's own. `x-delay` takes a duration or milliseconds.
     #[serde(default)]
     headers: BTreeMap<String, Text>,
+    /// What to declare on connecting. Default: nothing. If it differs from what exists, the error says how.
     #[serde(default)]
     declare: Declare,
     /// Holds the sink back while a queue is this long.
     max_depth: Option<MaxDepth>,
+    /// `true`, or the files to use. The server's certificate and name are always checked.
     tls: Option<TlsOptions>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct MaxDepth {
+    /// The queue to watch.
     queue: Name,
+    /// The length at which to hold back.
     messages: NonZeroU32,
 }
 
@@ -149,6 +161,29 @@ struct RabbitSink {
 
 #[async_trait]
 impl Sink for RabbitSink {
+    fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        let Publication { exchange, routing_key, properties, .. } =
+            self.prepare(message, scanner)?;
+        let mut headers = serde_json::Map::new();
+        for (name, template) in &self.headers {
+            headers.insert(name.clone(), template.render(message, scanner)?.into());
+        }
+        Ok(vec![
+            ("exchange", exchange.as_str().into()),
+            ("routing_key", routing_key.as_str().into()),
+            ("priority", (*properties.priority()).into()),
+            (
+                "expiration",
+                properties
+                    .expiration()
+                    .as_ref()
+                    .and_then(|millis| millis.as_str().parse::<u64>().ok())
+                    .into(),
+            ),
+            ("headers", headers.into()),
+        ])
+    }
+
     fn defaults(&self) -> SinkDefaults {
         let count =
             self.max_depth.as_ref().map_or(1024, |depth| depth.messages.get().min(1024) as usize);

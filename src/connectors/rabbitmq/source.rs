@@ -14,6 +14,7 @@ use lapin::options::{
 };
 use lapin::types::FieldTable;
 use lapin::{Channel, Connection, Consumer};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::broker::{Broker, Declare, Name, describe};
@@ -30,18 +31,26 @@ use crate::yaml::Error;
 const DEFAULT_PREFETCH: u16 = 256;
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Consumes a queue, and acknowledges each message once it is safe. It sets `meta.priority`.
-#[derive(Deserialize)]
+/// Consumes a queue, and acknowledges each message once it is safe. It sets `meta.priority`. Properties
+/// such as `correlation_id` become headers of those names.
+///
+/// If an outage outlasts the broker's `consumer_timeout`, the broker takes the prefetched messages back
+/// once, the source subscribes again only when there is room, and the few that were waiting at the sink are
+/// delivered twice.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RabbitSourceOptions {
     /// `amqp://USER:PASSWORD@HOST:5672/VHOST`, or `amqps://` for TLS.
     url: Secret,
+    /// The queue to consume.
     queue: Name,
-    /// The most unacknowledged messages. These have left the queue, so a more urgent one cannot
-    /// overtake them. Default: 256.
+    /// The most unacknowledged messages. These have left the queue, so a more urgent one cannot overtake
+    /// them: on a priority queue, keep it near the sink's `concurrency`. Default: 256.
     prefetch: Option<NonZeroU16>,
+    /// What to declare on connecting. Default: nothing. If it differs from what exists, the error says how.
     #[serde(default)]
     declare: Declare,
+    /// `true`, or the files to use. The server's certificate and name are always checked.
     tls: Option<TlsOptions>,
 }
 

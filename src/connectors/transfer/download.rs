@@ -6,6 +6,8 @@ use async_trait::async_trait;
 
 use super::local::{self, Partial};
 use super::location::{Access, Location, Locator};
+use crate::flow::Preview;
+use crate::flow::Rehearsal;
 use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Download;
 use crate::message::Message;
@@ -70,6 +72,17 @@ impl Downloader {
 
 #[async_trait]
 impl Sink for Downloader {
+    fn rehearsal(&self) -> Rehearsal {
+        Rehearsal::Downloads
+    }
+
+    fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        Ok(vec![
+            ("url", self.from.preview(message, scanner)?),
+            ("to", self.to.render(message, scanner)?.into()),
+        ])
+    }
+
     fn defaults(&self) -> SinkDefaults {
         self.from.defaults()
     }

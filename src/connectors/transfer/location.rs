@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use reqwest::Url;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::connectors::http::{HttpOptions, Requester, StatusKind};
@@ -19,7 +20,7 @@ use crate::yaml::{Error, Text};
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 
 /// How to log in over SFTP. The server's key is always checked.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SshOptions {
     /// Template. Default: the URL's.
@@ -160,6 +161,16 @@ impl Locator {
             route.destination = url[url::Position::BeforeHost..url::Position::AfterPort].into();
         }
         Ok(route)
+    }
+
+    /// The URL, once all that the transfer would work out has been.
+    pub fn preview(
+        &self,
+        message: &Message,
+        scanner: &mut Scanner,
+    ) -> Result<serde_json::Value, Stop> {
+        self.locate(message)?;
+        Ok(self.url.render(message, scanner)?.into())
     }
 
     pub fn locate(&self, message: &Message) -> Result<Location, Stop> {

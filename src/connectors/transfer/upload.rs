@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use futures_util::StreamExt;
 use reqwest::Url;
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio_util::io::ReaderStream;
@@ -18,6 +19,7 @@ use super::local::{self, Partial};
 use super::location::{Access, Location, Locator, SshOptions};
 use crate::connectors::http::StatusKind;
 use crate::connectors::{Output, SinkOptions, SinkUse};
+use crate::flow::Preview;
 use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
@@ -28,7 +30,7 @@ use crate::yaml::{Error, Text};
 
 /// Sends on the file at `meta.file`, streamed. In a folder or over SFTP it gets its name only once it is
 /// whole, and replaces any file of that name.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct UploadOptions {
     /// Template: `sftp://`, `http://`, `https://` or a local path. The file keeps its own name if
@@ -81,6 +83,11 @@ struct Uploader {
 
 #[async_trait]
 impl Sink for Uploader {
+    fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        message.meta.file().ok_or_else(no_file)?;
+        Ok(vec![("url", self.to.preview(message, scanner)?)])
+    }
+
     fn defaults(&self) -> SinkDefaults {
         self.to.defaults()
     }
@@ -94,10 +101,12 @@ impl Sink for Uploader {
     }
 }
 
+fn no_file() -> Verdict {
+    Verdict::rejected("the message has no `meta.file`; put a `download` stage first")
+}
+
 impl Uploader {
     async fn upload(&self, message: &Message) -> Result<Verdict, Verdict> {
-        let no_file =
-            || Verdict::rejected("the message has no `meta.file`; put a `download` stage first");
         let path = Path::new(message.meta.file().ok_or_else(no_file)?);
         let name = path.file_name().and_then(|name| name.to_str()).ok_or_else(no_file)?;
         let (to, (file, stamp)) = (self.to.locate(message)?, local::open(path).await?);

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::location::{Access, Location, Locator, SshOptions};
@@ -31,7 +32,7 @@ const FOR_EVER: Time = Time(i64::MAX - 1);
 /// Sends `{url, name, size, modified}` for each new or changed file of a folder, once it has stopped
 /// changing. `meta.id` is the same whenever that version of the file is announced. Of nodes that share a
 /// store, one watches.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WatchOptions {
     /// A local folder, or `sftp://USER@HOST/FOLDER`. Folders within it are not looked into.

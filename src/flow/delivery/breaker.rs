@@ -99,6 +99,10 @@ impl Breakers {
         self.troubled.get(destination).is_some_and(|breaker| breaker.state != State::Closed)
     }
 
+    pub fn open_count(&self) -> usize {
+        self.troubled.values().filter(|breaker| breaker.state != State::Closed).count()
+    }
+
     pub fn error(&self, destination: &str) -> Option<&str> {
         self.troubled.get(destination).map(|breaker| breaker.error.as_str())
     }

@@ -15,6 +15,7 @@ use super::policy::Order;
 use super::waiting::{self, Backing, Item, LaneId, Slip, Waiting};
 use super::{Command, Gauge, SinkReport, Target};
 use crate::clock::Time;
+use crate::flow::trace;
 use crate::flow::{Batch, Context, Phase, Route, Signals, Verdict, hold};
 use crate::message::json::Scanner;
 use crate::message::{Envelope, Message};
@@ -42,6 +43,8 @@ pub struct Flight {
     pub is_probe: bool,
     /// Of the sink that it went to.
     pub fingerprint: u64,
+    pub took_off: Time,
+    pub spans: trace::Sending,
 }
 
 /// How many more messages a metered sink will take.
@@ -163,6 +166,7 @@ impl Dispatcher {
                     in_flight: self.flights.values().map(|flight| flight.slips.len()).sum(),
                     waiting: self.waiting.len(),
                     outages: self.breakers.outages(),
+                    open_breakers: self.breakers.open_count(),
                     obstacle: self.target.sink.obstacle().or_else(depth),
                 });
             }

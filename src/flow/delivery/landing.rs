@@ -16,6 +16,7 @@ use crate::script::Fault;
 impl Dispatcher {
     pub fn land(&mut self, number: u64, mut verdicts: Vec<Verdict>) {
         let Some(flight) = self.flights.remove(&number) else { return };
+        self.measure(&flight, &verdicts);
         if flight.fingerprint == self.target.fingerprint {
             self.inform_breaker(&flight, &verdicts);
         } else {
@@ -28,10 +29,11 @@ impl Dispatcher {
         let mut lanes: Vec<_> = flight.slips.iter().filter_map(|slip| slip.lane).collect();
         lanes.dedup();
         // One draw for the flight, so that what failed together is retried together.
-        let jitter = fastrand::f64();
+        let jitter = self.context.clock.jitter();
         let (mut returning, mut retries) = (Vec::new(), BTreeMap::<LaneId, Vec<Item>>::new());
         let mut answered = Batch::new();
-        let messages = Arc::unwrap_or_clone(flight.messages);
+        let mut messages = Arc::unwrap_or_clone(flight.messages);
+        flight.spans.end(&mut messages, &verdicts);
         for ((message, slip), verdict) in messages.into_iter().zip(flight.slips).zip(verdicts) {
             let Some(item) = self.judge(Item { message, slip }, verdict, jitter, &mut answered)
             else {
@@ -53,11 +55,25 @@ impl Dispatcher {
             }
         }
         if let Some(onward) = self.target.onward.as_ref().filter(|_| !answered.is_empty()) {
-            self.target.outlet.passed(answered.len());
+            self.target.outlet.passed(&answered);
             onward.push(answered);
         }
         self.waiting.restore(returning);
         self.parking.commit();
+    }
+
+    fn measure(&self, flight: &Flight, verdicts: &[Verdict]) {
+        let outlet = &self.target.outlet;
+        let delivered = || {
+            let fates = flight.messages.iter().zip(verdicts);
+            fates
+                .filter(|(_, verdict)| matches!(verdict, Verdict::Delivered))
+                .map(|(message, _)| message)
+        };
+        outlet.counters.duration.record(self.now.since(flight.took_off), 1);
+        outlet.counters.latency.record_ages(delivered().map(|message| message.meta.time), self.now);
+        outlet.count_passed(delivered().count());
+        outlet.show_passed(delivered());
     }
 
     /// Settles the message, or returns it to be sent again, at its due time if it has one.
@@ -71,12 +87,11 @@ impl Dispatcher {
         match verdict {
             Verdict::Delivered => match item.slip.backing {
                 Backing::Parked(lane, rank) if item.message.meta.share().is_none() => {
-                    self.target.outlet.passed(1);
                     self.parking.remove(lane, rank);
                 }
                 _ => {
                     let envelope = self.envelope(item);
-                    self.target.outlet.deliver(envelope);
+                    self.target.outlet.conclude_delivered(envelope);
                 }
             },
             Verdict::Answered(answer) => {

@@ -12,6 +12,7 @@ use super::breaker::Gate;
 use super::dispatcher::{Dispatcher, Event, Flight};
 use super::waiting::{Item, LaneId, Slip};
 use crate::clock::Time;
+use crate::flow::trace;
 use crate::flow::{Route, Sent, Sink, Verdict};
 use crate::message::Message;
 use crate::script::Fault;
@@ -234,7 +235,9 @@ impl Dispatcher {
             Gate::Free | Gate::Probe => None,
             Gate::Probing => Some(self.now + WHILE_PROBING),
             // Lanes wake in a new order each time, so that probes rotate among them.
-            Gate::Shut { until } => Some(until + Duration::from_micros(fastrand::u64(..5000))),
+            Gate::Shut { until } => {
+                Some(until + Duration::from_millis(5).mul_f64(self.context.clock.jitter()))
+            }
         };
         let not_due = item.message.meta.due.filter(|&due| due > self.now);
         if self.is_expired(&item) {
@@ -268,7 +271,8 @@ impl Dispatcher {
         boarding.slips.push(slip);
     }
 
-    fn take_off(&mut self, Boarding { flight, messages, slips, is_probe, .. }: Boarding) {
+    fn take_off(&mut self, Boarding { flight, mut messages, slips, is_probe, .. }: Boarding) {
+        let spans = trace::Sending::start(&self.target.outlet.station, &mut messages);
         self.allowance.left = self.allowance.left.saturating_sub(slips.len());
         let (sink, messages, count) =
             (Arc::clone(&self.target.sink), Arc::new(messages), slips.len());
@@ -283,7 +287,14 @@ impl Dispatcher {
         self.events.push(landed.boxed());
         self.flights.insert(
             flight,
-            Flight { messages, slips, is_probe, fingerprint: self.target.fingerprint },
+            Flight {
+                messages,
+                slips,
+                is_probe,
+                fingerprint: self.target.fingerprint,
+                took_off: self.now,
+                spans,
+            },
         );
     }
 

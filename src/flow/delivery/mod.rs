@@ -61,6 +61,7 @@ pub struct SinkReport {
     pub in_flight: usize,
     pub waiting: usize,
     pub outages: Vec<Outage>,
+    pub open_breakers: usize,
     pub obstacle: Option<String>,
 }
 

@@ -3,6 +3,7 @@
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::flow::{Batching, RetryPolicy, SinkDefaults};
@@ -12,12 +13,14 @@ use crate::yaml::{Error, Text};
 
 const DEFAULT_BATCH: usize = 100;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DeliveryOptions {
     /// Deliveries in flight. The default depends on the connector.
     concurrency: Option<NonZeroU16>,
     /// `true` (the default) keeps the order of each key, `all` of everything, `false` of nothing.
+    #[schemars(schema_with = "order_schema")]
+    #[serde(default)]
     ordered: Option<Order>,
     /// How messages are grouped into one delivery. The default depends on the connector.
     batch: Option<BatchOptions>,
@@ -38,7 +41,7 @@ pub enum Order {
     All,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct BatchOptions {
     /// The most messages in a batch.
@@ -49,7 +52,7 @@ struct BatchOptions {
     linger: Option<Period>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct BreakerOptions {
     /// Failures in a row that open the breaker. Default: 5.
@@ -58,6 +61,10 @@ struct BreakerOptions {
     cooldown: Option<Period>,
     /// Rhai; each value has a breaker of its own. Default: the URL's host.
     key: Option<Text>,
+}
+
+fn order_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({ "enum": [true, false, "all"] })
 }
 
 pub struct Policy {

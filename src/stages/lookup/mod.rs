@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use remote::{CacheOptions, Directory, Remote};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::StageOptions;
@@ -17,23 +18,29 @@ use crate::script::Compiler;
 use crate::units::Period;
 use crate::yaml::{Error, Shorthand, Text};
 
-/// Puts the record that has a message's key at `ctx.<into>`, or `()` if there is none. Give one of
-/// `file`, `redis`, `postgres` and `http`.
-#[derive(Deserialize)]
+/// Puts the record that has a message's key in `ctx`, or `()` if there is none. Give one of `file`,
+/// `redis`, `postgres` and `http`.
+///
+/// The last three take a sink's `concurrency`, `ordered`, `retry` and `breaker`. With or without `cache`,
+/// messages that miss one key at the same time make one request.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LookupOptions {
-    /// Rhai.
+    /// Rhai giving the key to look up.
     key: Text,
+    /// The field of `ctx` for the record.
     into: String,
-    /// CSV, xlsx, JSON, JSON lines or YAML. It is read again when it changes.
+    /// CSV, xlsx, JSON, JSON lines or YAML, by its name. It is read again when it changes; if it is then
+    /// broken, the old records stay. Two different records with one key are an error.
     file: Option<PathBuf>,
     /// The file's column that holds the keys. Without it, the file is one mapping of keys to records.
     column: Option<String>,
     /// Of a CSV file.
     encoding: Option<Encoding>,
+    /// A URL, or the long form. A string is read as JSON if it is that; a hash becomes a map.
     #[cfg(feature = "redis")]
     redis: Option<crate::connectors::redis::RedisOptions>,
-    /// The query's first row, with the key as `$1`.
+    /// The query's first row, with the key as `$1` unless there are `args`.
     #[cfg(feature = "postgres")]
     postgres: Option<crate::connectors::postgres::PostgresOptions>,
     /// As for an `http` sink, with `GET`. Here `key` is the lookup's key, and a 404 means no record.

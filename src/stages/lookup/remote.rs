@@ -9,10 +9,13 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::Instant;
 
 use crate::connectors::http::Requester;
+use crate::flow::Preview;
+use crate::flow::Rehearsal;
 use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
@@ -25,7 +28,7 @@ const DEFAULT_ENTRIES: usize = 100_000;
 const MAX_CACHE_BYTES: u64 = 64 * MIB as u64;
 const NONE: Bytes = Bytes::from_static(b"null");
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CacheOptions {
     /// Default: 1m.
@@ -145,6 +148,19 @@ impl Remote {
 
 #[async_trait]
 impl Sink for Remote {
+    fn rehearsal(&self) -> Rehearsal {
+        self.directory
+            .as_http()
+            .map_or(Rehearsal::Asks(Arc::clone(&self.into)), |_| Rehearsal::Requests)
+    }
+
+    fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
+        Ok(vec![(
+            "key",
+            String::from_utf8_lossy(&self.key.get(message, scanner, script::to_bytes)?).into(),
+        )])
+    }
+
     fn defaults(&self) -> SinkDefaults {
         SinkDefaults {
             many_destinations: self.directory.as_http().is_some_and(Requester::has_many_hosts),

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use valve::{Backlog, Setting, Valve};
 
@@ -27,15 +28,19 @@ const CATCH_UP: Duration = Duration::from_millis(20);
 /// Past this many keys with a backlog, the stage pushes back.
 const MAX_LANES: usize = 250_000;
 
-/// Slows messages down to a rate, and drops none. One busy key does not hold up the others.
-#[derive(Deserialize)]
+/// Slows messages down to a rate, and drops none. A backlog leaves at that rate after an outage or a
+/// restart too.
+///
+/// With `key`, each key has the rate to itself and waits in the store, so a busy key holds up no other.
+/// Without one, the stage holds about a second's worth and pushes back.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ThrottleOptions {
     /// For each key: `100/s`, `20/m`.
     rate: Rate,
     /// How many may leave at once after a quiet time. Default: 1.
     burst: Option<NonZeroU32>,
-    /// Rhai. Without it there is one rate for all, and the stage pushes back.
+    /// Rhai. Default: one rate for all messages.
     key: Option<Text>,
 }
 

@@ -11,6 +11,7 @@ use tokio::sync::{Notify, watch};
 
 use super::{Bill, CATCH_UP, Pace};
 use crate::clock::Time;
+use crate::flow::trace;
 use crate::flow::{Batch, Context, Demand, Next, Outlet, Phase, Reach, Resident, decode};
 use crate::message::{Custody, Envelope, Intake, Settled, Ticket};
 use crate::store::{self, Claim, Claimed, Entry, Kind, Op, POLL, QueueId, Rank, Table};
@@ -218,7 +219,8 @@ impl Task {
             self.context.store.tidy(unpaid);
         }
         self.count_backlog(0, gone);
-        outlet.passed(batch.len());
+        trace::held(&outlet.station, &batch, now);
+        outlet.passed(&batch);
         // A reload during the claims must not send these down the old graph.
         let current = self.valve.setting.borrow().clone();
         if !batch.is_empty() {

@@ -1,4 +1,4 @@
-//! A disk in memory that can lose what was not synced.
+//! A disk in memory, for the tests of pipelines and of the engine. It can lose what was not synced.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -38,6 +38,7 @@ impl State {
     }
 }
 
+#[cfg(test)]
 impl MemoryDisk {
     pub fn new(latency: Duration, syncs_late: bool) -> Self {
         Self { state: Arc::default(), latency, syncs_late }

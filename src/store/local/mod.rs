@@ -3,7 +3,6 @@
 mod census;
 mod disk;
 mod embedded;
-#[cfg(test)]
 pub mod memory;
 mod queue;
 mod rows;
@@ -48,7 +47,11 @@ impl Local {
                 tokio::task::spawn_blocking(run).await.map_err(|e| Error::Stopped(e.to_string()))
             }
             Some(latency) => {
-                tokio::time::sleep(latency).await;
+                if latency.is_zero() {
+                    tokio::task::yield_now().await
+                } else {
+                    tokio::time::sleep(latency).await
+                }
                 Ok(run())
             }
         }
