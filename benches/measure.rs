@@ -37,6 +37,26 @@ pub fn cpu_seconds(process: &str, field: usize) -> f64 {
     ticks.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
 }
 
+/// The same while a process goes on running, as `work` gives it something to do.
+pub async fn cost_while(pid: u32, work: impl Future<Output = ()>) -> Cost {
+    let (began, cpu_before) = (Instant::now(), cpu_seconds(&pid.to_string(), 11));
+    work.await;
+    let cpu = cpu_seconds(&pid.to_string(), 11) - cpu_before;
+    Cost { wall: began.elapsed().as_secs_f64(), cpu, peak_mib: memory(pid, "VmHWM").unwrap() }
+}
+
+/// Unlike the tests' waits, this one looks often enough to time with, and has no end.
+pub async fn promptly(mut condition: impl AsyncFnMut() -> bool) {
+    while !condition().await {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+pub fn percentile(values: &mut [f64], share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[((values.len() - 1) as f64 * share) as usize]
+}
+
 /// The median times, and the highest peak.
 pub fn typical(costs: &[Cost]) -> Cost {
     let peak_mib = costs.iter().map(|cost| cost.peak_mib).max().unwrap();
@@ -48,14 +68,12 @@ pub fn typical(costs: &[Cost]) -> Cost {
 }
 
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    percentile(&mut Vec::from_iter(values), 0.5)
 }
 
 impl fmt::Display for Cost {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:6.2} s wall {:6.2} s CPU {:4} MiB", self.wall, self.cpu, self.peak_mib)
+        write!(f, "{:7.3} s wall {:7.3} s CPU {:4} MiB", self.wall, self.cpu, self.peak_mib)
     }
 }
 

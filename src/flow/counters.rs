@@ -85,13 +85,17 @@ impl Counters {
         self.is_observed.store(!observers.is_empty(), Relaxed);
     }
 
+    pub(super) fn is_observed(&self) -> bool {
+        self.is_observed.load(Relaxed)
+    }
+
     pub(super) fn show<'a>(
         &self,
         station: &Station,
         exit: Exit<'_>,
         messages: impl IntoIterator<Item = &'a Message>,
     ) {
-        if self.is_observed.load(Relaxed) {
+        if self.is_observed() {
             let observers = self.observers.read();
             for message in messages {
                 observers.iter().for_each(|observer| observer.see(station, exit, message));

@@ -1,22 +1,35 @@
-//! Stages that decide on each message at once. Neighbours run as one loop and share one scan.
+//! Stages that decide on each message at once. Neighbours run as one loop and share one scan. A batch
+//! for a costly one is shared among the cores, and goes on in its old order.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use rayon::prelude::*;
 
 use super::trace;
 use super::{Batch, Demand, Hold, Next, Node, Outlet, Placed, RetryPolicy};
+use crate::clock::Clock;
 use crate::message::json::Scanner;
 use crate::message::{Envelope, Message};
 use crate::script::{Fault, Stop};
+
+const MIN_SHARE: usize = 32;
+
+/// An error says which step stopped the message.
+type Outcome = Result<(), (usize, Stop)>;
 
 pub trait Step: Send + Sync {
     /// On an error the message must be left as it was.
     fn apply(&self, message: &mut Message, scanner: &mut Scanner) -> Result<(), Stop>;
 
     fn may_retry(&self) -> bool {
+        false
+    }
+
+    /// Whether it takes long enough to be worth sharing a batch among the cores.
+    fn is_costly(&self) -> bool {
         false
     }
 }
@@ -44,29 +57,64 @@ impl Node for Steps {
         room
     }
 
-    fn push(&self, batch: Batch) {
+    fn push(&self, mut batch: Batch) {
         let mut scanner = Scanner::default();
-        let mut passed = vec![0; self.slots.len()];
+        let mut shared =
+            self.is_worth_sharing(&batch).then(|| self.run_on_all_cores(&mut batch).into_iter());
+        let (mut passed, mut stopped) = (batch.len(), vec![0; self.slots.len()]);
         let survive = |mut envelope: Envelope| {
-            let parent = trace::Parent::of(&envelope.message);
-            for (slot, passed) in self.slots.iter().zip(&mut passed) {
-                if let Err(stop) = slot.step.apply(&mut envelope.message, &mut scanner) {
-                    slot.divert(envelope, stop);
-                    return None;
-                }
-                envelope.message.meta.attempts = 0;
-                *passed += 1;
-                // A script may have replaced all of the headers.
-                parent.iter().for_each(|parent| parent.keep_on(&mut envelope.message));
-                slot.outlet.show_passed([&envelope.message]);
-            }
-            Some(envelope)
+            let outcome = shared
+                .as_mut()
+                .and_then(Iterator::next)
+                .unwrap_or_else(|| self.run(&mut envelope.message, &mut scanner));
+            let Err((index, stop)) = outcome else { return Some(envelope) };
+            stopped[index] += 1;
+            self.slots[index].divert(envelope, stop);
+            None
         };
         let survivors: Batch = batch.into_iter().filter_map(survive).collect();
-        self.slots.iter().zip(passed).for_each(|(slot, count)| slot.outlet.count_passed(count));
+        for (slot, stopped) in self.slots.iter().zip(stopped) {
+            passed -= stopped;
+            slot.outlet.count_passed(passed);
+        }
         if !survivors.is_empty() {
             self.next.push(survivors);
         }
+    }
+}
+
+impl Steps {
+    fn run(&self, message: &mut Message, scanner: &mut Scanner) -> Outcome {
+        let parent = trace::Parent::of(message);
+        for (index, slot) in self.slots.iter().enumerate() {
+            slot.step.apply(message, scanner).map_err(|stop| (index, stop))?;
+            message.meta.attempts = 0;
+            // A script may have replaced all of the headers.
+            parent.iter().for_each(|parent| parent.keep_on(message));
+            slot.outlet.show_passed([&*message]);
+        }
+        Ok(())
+    }
+
+    /// Other threads would not see a paused clock, and would show observers the messages out of order.
+    fn is_worth_sharing(&self, batch: &Batch) -> bool {
+        let is_plain = |slot: &StepSlot| {
+            matches!(slot.outlet.context.clock, Clock::System)
+                && !slot.outlet.counters.is_observed()
+        };
+        batch.len() >= 2 * MIN_SHARE
+            && self.slots.iter().any(|slot| slot.step.is_costly())
+            && self.slots.iter().all(is_plain)
+            && rayon::current_num_threads() > 1
+    }
+
+    fn run_on_all_cores(&self, batch: &mut Batch) -> Vec<Outcome> {
+        let messages = batch.par_iter_mut().with_min_len(MIN_SHARE / 4);
+        messages
+            .map_init(Scanner::default, |scanner, envelope| {
+                self.run(&mut envelope.message, scanner)
+            })
+            .collect()
     }
 }
 

@@ -85,18 +85,22 @@ fn begin(
     Some(parent.with_span(span.start_with_context(tracer, &parent)))
 }
 
-/// A message's `traceparent`, to be put back later.
-pub struct Parent(Vec<u8>);
+/// A message's place in its trace, to be put back later.
+pub struct Parent(Vec<(&'static str, Vec<u8>)>);
 
 impl Parent {
     pub fn of(message: &Message) -> Option<Self> {
-        TRACER.get().and_then(|_| message.headers.get(PARENT)).map(|value| Self(value.into()))
+        TRACER.get().map(|_| Self(headers(message).map(|(name, value)| (name, value.into())).collect()))
     }
 
     pub fn keep_on(&self, message: &mut Message) {
         if message.headers.get(PARENT).is_none() {
-            message.headers.push(PARENT, &self.0[..]);
+            self.put_on(message);
         }
+    }
+
+    fn put_on(&self, message: &mut Message) {
+        self.0.iter().for_each(|(name, value)| message.headers.set(name, &value[..]));
     }
 }
 
@@ -120,9 +124,7 @@ impl Sending {
             if let Some(error) = verdict.error() {
                 span.span().set_status(Status::error(secret::mask(error).into_owned()));
             }
-            if let Some(Parent(value)) = parent {
-                message.headers.set(PARENT, &value[..]);
-            }
+            parent.iter().for_each(|parent| parent.put_on(message));
         }
     }
 }

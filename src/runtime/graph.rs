@@ -85,9 +85,7 @@ impl Graph<'_> {
         if is_unpacked {
             next = Unpacker::wire(&spec.reading, outlet.clone(), next, self.residents);
         } else if plan.needs_inbox() {
-            let hold =
-                self.residents.hold(QueueId::new(Kind::Before(Role::Source), &spec.station.path));
-            next = Arc::new(Inbox { hold, next });
+            next = Inbox::wire(&spec.station.path, next, self.context, self.residents);
         }
         let encoding = spec.reading.encoding.filter(|_| !plan.reads_streams() && !is_unpacked);
         self.feeds.insert(

@@ -44,6 +44,8 @@ pub fn new(library: &[Shared<Module>]) -> Engine {
     engine.on_parse_token(|token, _, _| allow_keywords_as_fields(token));
     engine
         .set_strict_variables(true)
+        // The cache of strings has a lock, which every core would be after.
+        .set_max_strings_interned(0)
         // Fast operators would bypass the strict comparisons.
         .set_fast_operators(false)
         .disable_symbol("eval")

@@ -89,12 +89,13 @@ fn explain(cause: &ParseErrorType, source: &str, plugins: &[&str]) -> Error {
             Error::new(format!("unknown plugin `{name}`"))
                 .help(did_you_mean(name, plugins).unwrap_or(usual))
         }
+        ParseErrorType::Reserved(word) if word == "$" => {
+            Error::new("settings are not filled in within Rhai")
+                .help("pass the setting through `vars`")
+        }
         ParseErrorType::Reserved(word) => {
             Error::new(format!("`{word}` is a reserved word in Rhai"))
                 .help(format!("as a key, write it in quotes: \"{word}\"; for null, write `()`"))
-        }
-        _ if source.contains("${") && !source.contains('`') => {
-            invalid().help("a setting reaches Rhai through `vars`")
         }
         ParseErrorType::BadInput(rhai::LexError::MalformedChar(_)) => {
             invalid().help("text is in double quotes")
@@ -186,7 +187,9 @@ impl Checker<'_> {
 
     fn function(&self, name: &str) -> Option<Error> {
         let own = || self.ast.iter_functions().map(|function| function.name).chain(BUILT_IN);
-        let is_named = |function: FuncInfo<'_>| (function.metadata.name == name).then_some(());
+        let is_named = |function: FuncInfo<'_>| {
+            (function.namespace.is_empty() && function.metadata.name == name).then_some(())
+        };
         if own().any(|own| own == name)
             || !self.engine.collect_fn_metadata(None, is_named, true).is_empty()
         {
@@ -194,7 +197,7 @@ impl Checker<'_> {
         }
         let library = self.engine.collect_fn_metadata(
             None,
-            |function| Some(function.metadata.name.clone()),
+            |function| function.namespace.is_empty().then(|| function.metadata.name.clone()),
             true,
         );
         let known = Vec::from_iter(

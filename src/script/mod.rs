@@ -170,6 +170,10 @@ impl Script {
         self.truth(&self.value(message, scanner)?)
     }
 
+    pub fn is_lowered(&self) -> bool {
+        self.lowered.is_some()
+    }
+
     /// Whether the script or a plugin that it calls may ask for a retry.
     pub fn may_retry(&self) -> bool {
         self.usage.may_retry

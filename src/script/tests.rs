@@ -132,7 +132,7 @@ fn errors_name_their_line_in_the_script_or_the_plugin() {
         fault("score::boost(-1)", "{}"),
         Fault::new("negative", "plugins/score.rhai:3: negative")
     );
-    assert_eq!(fault("\n1.nope()", "{}").error, "p.yaml:2: Function not found: nope (i64)");
+    assert_eq!(fault("\n1.trim()", "{}").error, "p.yaml:2: Function not found: trim (i64)");
 }
 
 #[test]

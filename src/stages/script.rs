@@ -54,6 +54,10 @@ impl Step for ScriptStep {
         Ok(())
     }
 
+    fn is_costly(&self) -> bool {
+        !self.script.is_lowered()
+    }
+
     fn may_retry(&self) -> bool {
         self.script.may_retry()
     }

@@ -7,7 +7,7 @@ const SINK: &str = "sinks:\n  out:\n    stdout: {}\n";
 
 async fn errors(project: &Project) -> String {
     let finished = project.exec("check pipelines").await;
-    assert_eq!(finished.code, Some(2), "{}", finished.stderr);
+    assert_eq!(finished.code, Some(2), "{}", project.read("pipelines/p.yaml"));
     finished.stderr
 }
 

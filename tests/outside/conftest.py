@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-BINARY = os.environ.get("HUMPYARD_BINARY", ROOT / "target/release/humpyard")
+BINARY = os.environ.get("HUMPYARD_BINARY", ROOT / "target/ci/humpyard")
 PATIENCE = 60
 
 

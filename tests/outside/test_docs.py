@@ -2,7 +2,6 @@ import re
 import shutil
 
 import pytest
-import yaml
 from conftest import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("pipelines/*/*.md")])
@@ -18,7 +17,7 @@ def test_every_yaml_example_passes(project, page):
     """A test runs against the pipeline before it. Alert rules are checked with the metrics."""
     shutil.copytree(ROOT / "plugins", project.folder / "plugins")
     for example in examples(page):
-        keys = yaml.safe_load(example)
+        keys = re.findall(r"^(\w+):", example, re.MULTILINE)
         if "tests" in keys:
             project.write("pipelines/p.test.yaml", example)
             result = project.command("test")

@@ -49,7 +49,7 @@ def test_the_schema_agrees_with_check(project, change, is_valid):
 @pytest.mark.parametrize("options", [[], ["--tests"]])
 def test_every_option_is_documented(project, options):
     def undocumented(schema):
-        if isinstance(schema, dict):
+        if isinstance(schema, dict) and "type" in schema:
             yield from (name for name, option in schema.get("properties", {}).items() if "description" not in option)
         for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else []:
             yield from undocumented(part)

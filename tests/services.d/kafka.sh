@@ -3,8 +3,8 @@
 
 kafka_install() {
   need_java
-  install_once kafka-4.1.0 from_maven "$here/services.d/kafka.pom.xml"
-  kafka_java=(java -cp "$installed/kafka-4.1.0/*" -XX:+UseSerialGC -Dorg.slf4j.simpleLogger.defaultLogLevel=warn)
+  install_once kafka-4.4.0 from_maven "$here/services.d/kafka.pom.xml"
+  kafka_java=(java -cp "$installed/kafka-4.4.0/*" -XX:+UseSerialGC -Dorg.slf4j.simpleLogger.defaultLogLevel=warn)
 }
 
 kafka_configure() {

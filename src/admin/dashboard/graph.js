@@ -82,17 +82,21 @@ export class Graph {
       const [row, column] = place(node);
       this.#cards.get(node.id).style.gridArea = `${row + 1} / ${column + 1}`;
     }
-    for (const { path, from, to } of this.#edges) path.setAttribute("d", curve(this.#cards.get(from), this.#cards.get(to), down));
+    const lastSource = this.#cards.get(this.#nodes.findLast((node) => node.role === "source").id);
+    const firstLineEnd = lastSource.offsetTop + lastSource.offsetHeight;
+    for (const { path, from, to } of this.#edges) path.setAttribute("d", curve(this.#cards.get(from), this.#cards.get(to), down, firstLineEnd));
   }
 }
 
 function content({ role, part }, rate) {
   const waiting = part.held + part.waiting + (part.lag ?? 0);
   const discarded = sum(Object.values(part.discarded));
-  const state = part.state === "down" && role !== "source" ? el("span.pill.down", {}, "breaker open") : pill(part.state);
+  const breakers = part.open_breakers > 1 ? `${part.open_breakers} breakers open` : "breaker open";
+  const state = part.open_breakers && part.state !== "paused" ? el("span.pill.down", {}, breakers) : pill(part.state);
+  const name = part.name.split("/").at(-1);
   return [
-    el("span.title", { title: part.name }, part.name.split("/").at(-1)),
-    el("span.kind", {}, part.to ? `${part.kind} → ${part.to}` : part.kind),
+    el("span.title", { title: part.name }, name),
+    el("span.kind", {}, part.to ? `${part.kind} → ${part.to}` : name.startsWith(part.kind) ? role : part.kind),
     el("span.figures", {}, el("b", {}, perSecond(rate)), el("span", { title: exact(part.passed) }, short(part.passed))),
     el("span.marks", {},
       part.state !== "running" && state,
@@ -102,7 +106,7 @@ function content({ role, part }, rate) {
   ];
 }
 
-function curve(from, to, down) {
+function curve(from, to, down, firstLineEnd) {
   const box = (card) => ({ x: card.offsetLeft, y: card.offsetTop, w: card.offsetWidth, h: card.offsetHeight });
   const [a, b] = [box(from), box(to)];
   if (down) {
@@ -113,6 +117,6 @@ function curve(from, to, down) {
   const [x1, y1, y2] = [a.x + a.w, a.y + PORT, b.y + PORT];
   if (b.x > a.x) return `M${x1},${y1} C${(x1 + b.x) / 2},${y1} ${(x1 + b.x) / 2},${y2} ${b.x},${y2}`;
   // Back to the start of the next line, through the gap between the two.
-  const gap = a.y + a.h + 12;
+  const gap = Math.max(a.y + a.h, firstLineEnd) + 12;
   return `M${x1},${y1} q12,0 12,12 V${gap - 10} q0,10 -10,10 H${b.x - 2} q-10,0 -10,10 V${y2 - 12} q0,12 12,12`;
 }

@@ -14,7 +14,7 @@ const SHELVES = {
     nothing: "Nothing is held here.",
     actions: [["release", "Release", "Released", "sent on now"], ["cancel", "Cancel", "Cancelled", "deleted"]],
     cells: (held) => [
-      moment(held.due), held.step, el("span.pill.held", {}, held.reason),
+      moment(held.due ?? held.since), held.step, el("span.pill.held", {}, held.reason),
       [held.priority != null && `priority ${held.priority}`, held.held_under && `key ${held.held_under}`].filter(Boolean).join(", "),
     ],
   },
@@ -23,7 +23,7 @@ const SHELVES = {
 export function storedPanel(root, pipeline, shelf) {
   const { nothing, actions, cells } = SHELVES[shelf];
   const [overview, list] = [el("div.overview"), el("div.rows")];
-  const search = el("input", { type: "search", placeholder: "Search payloads, keys, ids and errors", "aria-label": "Search" });
+  const search = el("input", { type: "search", placeholder: "Payload, key, id or error", "aria-label": "Search" });
   const more = el("button.more", { hidden: true, onclick: () => load(true) }, "More");
   let [filter, next, edition, ticks] = [{ pipeline }, null, 0, 0];
 
