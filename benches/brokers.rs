@@ -94,8 +94,8 @@ pub async fn run() {
         let work = if path == "kafka-kafka" { "edit" } else { "pass" };
         let outputs = Vec::from_iter(lines.iter().filter_map(|line| bare::made_of(work, line)));
         let (listed, mut costs) = (contenders(path, "", "", &input), Vec::new());
-        for index in 0..listed.len() {
-            if !listed[index].takes_part() {
+        for (index, takes_part) in listed.iter().map(Contender::takes_part).enumerate() {
+            if !takes_part {
                 costs.push(Vec::new());
                 continue;
             }
@@ -132,7 +132,7 @@ async fn measure(
                 .await
                 .unwrap()
                 .success()
-        )
+        );
     };
     for round in 0..=ROUNDS {
         let is_called = matches!(from, End::Callers(_));

@@ -186,7 +186,7 @@ impl End {
         match self {
             Self::Topic(topic, producer) => {
                 lines.iter().for_each(|&line| {
-                    producer.send(BaseRecord::<(), _>::to(topic).payload(line)).unwrap()
+                    producer.send(BaseRecord::<(), _>::to(topic).payload(line)).unwrap();
                 });
                 producer.flush(PATIENCE).unwrap();
             }

@@ -101,7 +101,7 @@ pub async fn ten_million() {
         walkdir::WalkDir::new(project.path("humpyard-data"))
             .into_iter()
             .flatten()
-            .filter_map(|file| file.metadata().ok())
+            .filter_map(|file| file.path().metadata().ok())
     };
     let disk =
         || disk().map(|file| std::os::unix::fs::MetadataExt::blocks(&file)).sum::<u64>() / 2048;

@@ -29,7 +29,7 @@ async fn reload() {
     let project = Project::of(&pipeline(1));
     project.write("data", data::orders(500_000));
     (0..40).for_each(|copy| {
-        _ = std::fs::copy(project.path("data"), project.path(&format!("in-{copy}"))).unwrap()
+        _ = std::fs::copy(project.path("data"), project.path(&format!("in-{copy}"))).unwrap();
     });
     assert!(std::process::Command::new("sync").status().unwrap().success());
     let mut command = project.command("run --admin 127.0.0.1:0 --log-format json");

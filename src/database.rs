@@ -68,6 +68,17 @@ impl Database {
         })
     }
 
+    /// A statement that waits for a lock would outlive its connection, and keep the locks that it has.
+    pub fn cancel(&self, token: tokio_postgres::CancelToken) {
+        let Ok(tls) = self.tls.client_config().map(tokio_postgres_rustls::MakeRustlsConnect::new)
+        else {
+            return;
+        };
+        tokio::spawn(tokio::time::timeout(CONNECT_TIMEOUT, async move {
+            token.cancel_query(tls).await
+        }));
+    }
+
     fn build_pool(&self) -> anyhow::Result<Pool> {
         let manager = match self.config.get_ssl_mode() {
             SslMode::Disable => Manager::new(self.config.clone(), tokio_postgres::NoTls),

@@ -222,7 +222,7 @@ impl Collector for Scrape {
                 let mut series = metric.encode_family(labels)?;
                 match reading {
                     Reading::Counter(count) => {
-                        series.encode_counter::<NoLabelSet, _, u64>(count, None)?
+                        series.encode_counter::<NoLabelSet, _, u64>(count, None)?;
                     }
                     Reading::Gauge(value) => series.encode_gauge(&(*value as f64))?,
                     Reading::Histogram(sum, buckets) => {

@@ -26,7 +26,7 @@ impl<'a> Walk<'a> {
 
     /// Names a place for [`Self::resume`].
     pub fn cursor(queue: &QueueId, rank: Rank) -> anyhow::Result<String> {
-        Ok(hex::encode(postcard::to_allocvec(&(queue, rank))?))
+        Ok(hex::encode(postcard::to_vec(&(queue, rank))?))
     }
 
     pub fn resume(&mut self, cursor: &str) -> anyhow::Result<()> {

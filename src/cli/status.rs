@@ -39,12 +39,12 @@ impl Args {
             let mut screen = Vec::new();
             match (&fetched, &earlier) {
                 (Ok(status), _) if self.json => {
-                    writeln!(screen, "{}", serde_json::to_string(status)?)?
+                    writeln!(screen, "{}", serde_json::to_string(status)?)?;
                 }
                 (Ok(status), earlier) => write_status(status, earlier.as_ref(), &mut screen)?,
                 // It may be restarting.
                 (Err(Failure::Runtime(error)), Some(_)) if !self.json => {
-                    writeln!(screen, "! {error}")?
+                    writeln!(screen, "! {error}")?;
                 }
                 (Err(_), _) => return fetched.map(|_| ExitCode::SUCCESS),
             }

@@ -53,6 +53,10 @@ impl Redis {
             Err(error) if is_wrong_type(&error) => {
                 Err(Verdict::rejected("Redis: the key holds neither a string nor a hash"))
             }
+            // These concern one key, which waiting will not help.
+            Err(error) if matches!(error.code(), Some("NOPERM" | "MOVED" | "ASK")) => {
+                Err(Verdict::failed(format!("Redis: {error}")))
+            }
             Err(error) => {
                 *self.connection.lock().await = None;
                 Err(Verdict::unavailable(format!("Redis: {error}")))
@@ -75,7 +79,8 @@ impl Redis {
                         .collect::<BTreeMap<_, _>>(),
                     &mut record,
                 );
-                Ok(Some(record))
+                // It may have expired in between.
+                Ok((!hash.is_empty()).then_some(record))
             }
             string => Ok(string?.map(|value| json::value_or_string(&value, true))),
         }

@@ -70,8 +70,8 @@ struct SignalNode {
 #[async_trait]
 impl Node for SignalNode {
     /// Not held back by a full store: signals are what makes room in it.
-    async fn room(&self, _: Demand) -> usize {
-        self.outlet.context.until(|signals| !signals.is_paused(&self.outlet.station.path)).await;
+    async fn room(&self, demand: Demand) -> usize {
+        self.outlet.context.unpaused(&self.outlet.station.path, demand).await;
         usize::MAX
     }
 

@@ -87,6 +87,13 @@ impl Context {
         self.signals.send_modify(|signals| signals.evictions += 1);
     }
 
+    /// A pause holds back what would be sent now. It takes nothing off the capacity further on.
+    pub async fn unpaused(&self, path: &str, demand: super::Demand) {
+        if demand.reach != super::Reach::Capacity {
+            self.until(|signals| !signals.is_paused(path)).await;
+        }
+    }
+
     pub async fn until(&self, condition: impl FnMut(&Signals) -> bool) {
         // `self` holds the sender, so the wait cannot fail.
         _ = self.signals.subscribe().wait_for(condition).await;

@@ -58,7 +58,7 @@ impl Conveyor {
     /// The next node's room, less what is already on its way there.
     pub async fn room(&self, demand: Demand) -> usize {
         let ((outlet, next), mut load) = (self.exit.borrow().clone(), self.load.subscribe());
-        outlet.context.until(|signals| !signals.is_paused(&outlet.station.path)).await;
+        outlet.context.unpaused(&outlet.station.path, demand).await;
         if demand.custody == Custody::Source {
             outlet.context.store.space().await;
         }

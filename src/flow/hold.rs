@@ -120,7 +120,7 @@ impl Hold {
         });
         self.admit(count, best, work, move |replaced| {
             outlet.iter().for_each(|outlet| {
-                (0..replaced).for_each(|_| outlet.counters.count_discard("replaced"))
+                (0..replaced).for_each(|_| outlet.counters.count_discard("replaced"));
             });
             acks.into_iter().for_each(Ack::safe);
         });

@@ -21,6 +21,9 @@ use crate::store::{Entry, Kind, Op, QueueId, Rank, Role};
 use crate::units::MIB;
 
 const PATIENCE: Duration = Duration::from_millis(25);
+const RECHECK: Duration = Duration::from_millis(250);
+/// Steps run on the task that answers callers. If they were slow, all queue for this many times as long.
+const DETOUR: u32 = 100;
 /// A message whose copy has been stored is in no pump's budget, so this is what bounds them.
 const MAX_BYTES_AHEAD: usize = 2 * MIB;
 
@@ -53,7 +56,8 @@ impl Node for Inbox {
                 Some(self.next.room(Demand { reach: Reach::Capacity, ..demand }).await as u64);
             match self.hold.room(demand, capacity).now_or_never() {
                 Some(room) => return room,
-                None => _ = self.hold.room(demand, capacity).await,
+                // The capacity can grow, too.
+                None => _ = tokio::time::timeout(RECHECK, self.hold.room(demand, capacity)).await,
             }
         }
     }
@@ -66,7 +70,11 @@ impl Node for Inbox {
         let may_skip = self.hold.is_open_and_empty() && !self.shortcut.context.store.is_shared();
         let direct = self.shortcut.take(&mut batch, may_skip.then(room).flatten().unwrap_or(0));
         if !direct.is_empty() {
+            let began = Instant::now();
             self.next.push(direct);
+            if began.elapsed() > PATIENCE {
+                self.shortcut.state.lock().closed_until = Some(began + began.elapsed() * DETOUR);
+            }
         }
         self.hold.put(batch.into_iter().map(Placed::in_turn).collect());
     }
@@ -91,6 +99,7 @@ struct State {
     /// The last message took longer than the patience, so the next is unlikely to be worth waiting for.
     is_slow: bool,
     alarm: Option<Instant>,
+    closed_until: Option<Instant>,
 }
 
 struct Ahead {
@@ -119,7 +128,8 @@ impl Shortcut {
     /// Takes up to `room` messages from the front of the batch, to go straight on.
     fn take(&self, batch: &mut Batch, room: usize) -> Batch {
         let (mut state, left) = (self.state.lock(), Instant::now());
-        let mut bytes = state.bytes;
+        let (mut bytes, room) =
+            (state.bytes, if state.closed_until > Some(left) { 0 } else { room });
         let fits = |envelope: &&Envelope| {
             bytes += envelope.message.weight();
             bytes <= MAX_BYTES_AHEAD

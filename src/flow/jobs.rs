@@ -285,7 +285,7 @@ pub async fn recent(store: &Store, now: Time) -> Result<Vec<(u128, Time, Job)>, 
         }
         Ok(found)
     };
-    store.consult(move |tables| tables.edit(&QueueId::state(OWNER), &read)).await
+    store.consult(move |tables| tables.edit(&QueueId::state(OWNER), read)).await
 }
 
 /// Those in these of the job's [`Job::pages`], by line.

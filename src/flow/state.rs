@@ -47,7 +47,7 @@ impl<T: Serialize + DeserializeOwned> Slot<T> {
     /// Nothing else may have written the key since it was read.
     pub fn write(self, table: &mut Table<'_>, value: &T, until: Time) -> Result<(), Error> {
         self.stored.iter().for_each(|old| table.remove(old));
-        let value = postcard::to_allocvec(value).map_err(damaged)?.into();
+        let value = postcard::to_vec(value).map_err(damaged)?.into();
         table.insert(&Entry { rank: table.rank(until.0), value, unique: Some(self.key) });
         Ok(())
     }
@@ -83,7 +83,10 @@ pub async fn sweep(context: Arc<Context>) {
         summary.queues.keys().filter(|queue| queue.kind == Kind::State).cloned().collect()
     };
     // A pipeline's test can span years, and its store goes with it.
-    while !matches!(context.clock, Clock::Stopwatch(_)) {
+    if matches!(context.clock, Clock::Stopwatch(_)) {
+        return;
+    }
+    loop {
         context.store.until(|summary| !states(summary).is_empty()).await;
         tokio::time::sleep(SWEEP_EVERY).await;
         let queues = states(&context.store.summary());

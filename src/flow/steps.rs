@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::trace;
@@ -59,8 +60,11 @@ impl Node for Steps {
 
     fn push(&self, mut batch: Batch) {
         let mut scanner = Scanner::default();
-        let mut shared =
-            self.is_worth_sharing(&batch).then(|| self.run_on_all_cores(&mut batch).into_iter());
+        let mut shared = self
+            .is_worth_sharing(&batch)
+            .then(|| self.run_on_all_cores(&mut batch))
+            .flatten()
+            .map(Vec::into_iter);
         let (mut passed, mut stopped) = (batch.len(), vec![0; self.slots.len()]);
         let survive = |mut envelope: Envelope| {
             let outcome = shared
@@ -108,13 +112,18 @@ impl Steps {
             && rayon::current_num_threads() > 1
     }
 
-    fn run_on_all_cores(&self, batch: &mut Batch) -> Vec<Outcome> {
-        let messages = batch.par_iter_mut().with_min_len(MIN_SHARE / 4);
-        messages
-            .map_init(Scanner::default, |scanner, envelope| {
-                self.run(&mut envelope.message, scanner)
-            })
-            .collect()
+    /// `None` if another pipeline has them: one slow script must not hold up the others.
+    fn run_on_all_cores(&self, batch: &mut Batch) -> Option<Vec<Outcome>> {
+        static CORES: Mutex<()> = Mutex::new(());
+        let (_turn, messages) =
+            (CORES.try_lock()?, batch.par_iter_mut().with_min_len(MIN_SHARE / 4));
+        Some(
+            messages
+                .map_init(Scanner::default, |scanner, envelope| {
+                    self.run(&mut envelope.message, scanner)
+                })
+                .collect(),
+        )
     }
 }
 

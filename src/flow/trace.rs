@@ -90,7 +90,9 @@ pub struct Parent(Vec<(&'static str, Vec<u8>)>);
 
 impl Parent {
     pub fn of(message: &Message) -> Option<Self> {
-        TRACER.get().map(|_| Self(headers(message).map(|(name, value)| (name, value.into())).collect()))
+        TRACER
+            .get()
+            .map(|_| Self(headers(message).map(|(name, value)| (name, value.into())).collect()))
     }
 
     pub fn keep_on(&self, message: &mut Message) {

@@ -439,7 +439,7 @@ impl Parcel {
         message.meta.rare.iter_mut().for_each(|rare| rare.upload = None);
         match message.meta.share() {
             Some(share) if self.is_job() => {
-                message.meta.rare_mut().share = Some(Share::whole(share.job, line))
+                message.meta.rare_mut().share = Some(Share::whole(share.job, line));
             }
             _ => message.meta.narrow_share(self.read - 1, self.total),
         }

@@ -10,12 +10,13 @@ use super::{Death, Format, Message, json};
 
 impl Message {
     pub fn encode(&self) -> Bytes {
-        let buffer = Vec::with_capacity(self.weight());
+        let mut buffer = Vec::with_capacity(self.weight());
         // Writing plain data to a vector cannot fail.
-        postcard::to_extend(self, buffer).unwrap_or_default().into()
+        _ = postcard::to_extend(self, &mut buffer);
+        buffer.into()
     }
 
-    pub fn decode(record: &[u8]) -> Result<Self, postcard::Error> {
+    pub fn decode(record: &[u8]) -> Result<Self, impl std::error::Error + Send + Sync + use<>> {
         postcard::from_bytes(record)
     }
 

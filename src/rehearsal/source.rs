@@ -51,7 +51,7 @@ impl StandInSource {
         let mut records = self.reading.records(std::io::Cursor::new(content));
         while let Some(some) = records.read()? {
             some.into_iter().for_each(|record| {
-                self.add(sending, Some(record.payload.clone()), Some(record), now)
+                self.add(sending, Some(record.payload.clone()), Some(record), now);
             });
         }
         Ok(())
@@ -71,7 +71,7 @@ impl StandInSource {
         for (name, value) in &sending.meta {
             match (name.as_str(), value) {
                 ("id", id) => {
-                    origin.identity = id.as_str().map_or(id.to_string().into(), Into::into)
+                    origin.identity = id.as_str().map_or(id.to_string().into(), Into::into);
                 }
                 ("priority" | "time", _) => {}
                 (_, Value::String(text)) => origin = origin.with(name, Fact::Text(text.into())),

@@ -231,7 +231,7 @@ struct Link {
 #[async_trait]
 impl Node for Link {
     async fn room(&self, demand: Demand) -> usize {
-        self.outlet.context.until(|signals| !signals.is_paused(&self.outlet.station.path)).await;
+        self.outlet.context.unpaused(&self.outlet.station.path, demand).await;
         self.next.room(demand).await
     }
 

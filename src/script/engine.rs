@@ -145,6 +145,7 @@ fn register_strict_comparisons(module: &mut Module) {
                     has_context: false,
                     is_pure: true,
                     is_volatile: false,
+                    const_compat: false,
                 };
                 rhai::FuncRegistration::new(operator).set_into_module_raw(module, types, function);
             }

@@ -221,7 +221,7 @@ impl Term {
 struct Run<'a> {
     message: &'a Message,
     body: Document<'a>,
-    fields: SmallVec<[(&'a str, Scalar<'a>); 2]>,
+    fields: SmallVec<(&'a str, Scalar<'a>), 2>,
     key: Option<Scalar<'a>>,
 }
 
@@ -283,7 +283,7 @@ impl<'a> Run<'a> {
         let body = self.body;
         self.fields.sort_by_key(|(name, _)| usage.field_position(name));
         let mut values = Vec::with_capacity(64);
-        let (mut replaced, mut added) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
+        let (mut replaced, mut added) = (SmallVec::<_, 4>::new(), SmallVec::<_, 4>::new());
         for (name, value) in &self.fields {
             let old = body.get(name);
             if old.and_then(Scalar::read).as_ref() != Some(value) {

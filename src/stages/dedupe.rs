@@ -285,7 +285,7 @@ fn share_of(envelope: &Envelope) -> Bytes {
         .message
         .meta
         .share()
-        .and_then(|share| postcard::to_allocvec(&share).ok())
+        .and_then(|share| postcard::to_vec(&share).ok())
         .unwrap_or_default()
         .into()
 }

@@ -33,7 +33,7 @@ pub fn from_node_or_part<T: DeserializeOwned>(
                 if found.len() < MAX_MISTAKES
                     && error.span.is_some_and(|at| rest.to_mut().remove_entry_at(at)) =>
             {
-                found.push(error)
+                found.push(error);
             }
             Err(error) => break Err(error),
         }

@@ -266,7 +266,7 @@ async fn starting_at_the_latest_offset_skips_nothing_after_a_kill() {
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
-async fn starting_at_the_latest_offset_skips_nothing_on_a_partition_that_was_quiet() {
+async fn starting_at_the_latest_offset_skips_nothing_on_a_partition_that_was_quiet_or_is_new() {
     let (_servers, mut kafka) = (share_servers().await, Kafka::new());
     let (topic, service) = (kafka.topic(1).await, Service::ok());
     kafka.send(&topic, numbered(0..5)).await;
@@ -275,9 +275,10 @@ async fn starting_at_the_latest_offset_skips_nothing_on_a_partition_that_was_qui
     let mut process = project.start().await;
     process.logged("rebalance: assigned", 1).await;
     process.stop().await;
-    kafka.send(&topic, numbered(5..6)).await;
+    kafka.grow(&topic).await;
+    kafka.send(&topic, (5..45).map(|id| json!({ "id": id, "key": id.to_string() }))).await;
     let _process = project.start().await;
-    assert_eq!(service.has_received(1).await[0].body["id"], 5);
+    assert_eq!(sorted_ids(&service.has_accepted(40).await), Vec::from_iter(5..45));
 }
 
 #[tokio::test]

@@ -79,10 +79,10 @@ sinks: {{ out: {{ file: {{ path: out.jsonl }} }} }}",
         next += MESSAGES / 6;
         until("messages are flowing", async || delivered().len() > before).await;
     };
-    for victim in 0..2 {
+    for victim in &mut nodes[..2] {
         flow(&mut kafka).await;
-        nodes[victim].kill().await;
-        nodes[victim] = project.start().await;
+        victim.kill().await;
+        *victim = project.start().await;
     }
     flow(&mut kafka).await;
     nodes[2].signal("STOP").await;

@@ -41,7 +41,7 @@ fn keyed(ids: std::ops::Range<u64>) -> impl Iterator<Item = Value> {
 fn by_key(bodies: &[Value]) -> BTreeMap<String, Vec<u64>> {
     let mut keys = BTreeMap::<_, Vec<_>>::new();
     bodies.iter().for_each(|body| {
-        keys.entry(body["key"].to_string()).or_default().push(body["id"].as_u64().unwrap())
+        keys.entry(body["key"].to_string()).or_default().push(body["id"].as_u64().unwrap());
     });
     keys
 }

@@ -161,19 +161,49 @@ async fn headers_and_properties_keep_their_types_from_queue_to_queue() {
 /// once, with a numeric `x-delay`, and not as mandatory, which the plugin would answer with a return.
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
-async fn a_message_for_a_delayed_exchange_is_not_mandatory() {
+async fn a_stream_is_refused() {
+    let (_servers, mut rabbit) = (share_servers().await, Rabbit::new());
+    let stream = rabbit.queue(json!({ "x-queue-type": "stream" })).await;
+    let project =
+        Project::of(&format!("{}sinks: {{ out: {{ discard: {{}} }} }}", source(&stream, "")));
+    let mut process = project.start().await;
+    until("it has given up", async || {
+        rabbit.send(&stream, numbered(0..1)).await;
+        !process.logs("source failed").is_empty()
+    })
+    .await;
+    assert_eq!(process.exit_code().await, Some(1));
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn only_a_message_that_an_exchange_may_delay_is_not_mandatory() {
     let (_servers, mut rabbit) = (share_servers().await, Rabbit::new());
     let queue = rabbit.queue(json!({})).await;
-    let input = format!("{}\n{}\n", json!({ "to": queue }), json!({ "to": "would-be-returned" }));
-    with_input(
-        &format!(
-            "{FROM_FILE}{}",
-            sink("routing_key: '{{ body.to }}', headers: { x-delay: 30s }", "")
-        ),
-        &input,
-    )
-    .run(0)
-    .await;
+    let lines = [
+        ("", queue.as_str(), "30s"),
+        ("amq.direct", "unbound", "30s"),
+        ("", "unbound", "30s"),
+        ("", queue.as_str(), "60d"),
+    ];
+    let input =
+        String::from_iter(lines.map(|(via, to, delay)| {
+            format!("{}\n", json!({ "via": via, "to": to, "delay": delay }))
+        }));
+    let options = "exchange: '{{ body.via }}', routing_key: '{{ body.to }}', headers: { x-delay: '{{ body.delay }}' }";
+    let project =
+        with_input(&format!("{FROM_FILE}{}", sink(options, ", retry: { attempts: 1 }")), &input);
+    project.run(3).await;
+    let errors = Vec::from_iter(
+        project.dead_letters().await.iter().map(|letter| letter["error"].to_string()),
+    );
+    assert!(
+        errors.len() == 2
+            && ["unroutable: exchange ``", "49 days"]
+                .iter()
+                .all(|cause| errors.concat().contains(cause)),
+        "{errors:?}"
+    );
     let [message] = &rabbit.drain(&queue, 1).await[..] else { panic!("one message") };
     assert_eq!(message["headers"]["x-delay"], 30_000);
 }

@@ -31,6 +31,7 @@ public class KafkaPeer {
       Object reply =
           switch (request.get("do").asText()) {
             case "create" -> create(name, request);
+            case "grow" -> admin.createPartitions(Map.of(name, NewPartitions.increaseTo(2))).all().get();
             case "produce" -> produce(name, request);
             case "read" -> read(name);
             case "group" -> group(name);

@@ -18,12 +18,15 @@ public class PulsarPeer {
   static PulsarAdmin admin;
 
   public static void main(String[] arguments) throws Exception {
+    // The client logs to standard output.
+    var replies = System.out;
+    System.setOut(System.err);
     client = PulsarClient.builder().serviceUrl(arguments[0]).build();
     admin = PulsarAdmin.builder().serviceHttpUrl(arguments[1]).build();
     var input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
     for (String line; (line = input.readLine()) != null; ) {
-      System.out.write(JSON.writeValueAsBytes(answer(JSON.readTree(line))));
-      System.out.println();
+      replies.write(JSON.writeValueAsBytes(answer(JSON.readTree(line))));
+      replies.println();
     }
     System.exit(0);
   }
@@ -67,7 +70,7 @@ public class PulsarPeer {
         message.value(each.get("value").isNull() ? null : each.get("value").asText().getBytes(StandardCharsets.UTF_8));
         if (each.hasNonNull("key")) message.key(each.get("key").asText());
         if (each.has("key_base64")) message.keyBytes(each.get("key_base64").binaryValue());
-        each.path("properties").fields().forEachRemaining(p -> message.property(p.getKey(), p.getValue().asText()));
+        each.path("properties").properties().forEach(p -> message.property(p.getKey(), p.getValue().asText()));
         sends.add(message.sendAsync());
       }
       producer.flush();

@@ -3,6 +3,18 @@
   <groupId>humpyard</groupId>
   <artifactId>test-pulsar</artifactId>
   <version>1</version>
+  <!-- Maven alone would pick parts of Jackson that do not go together. -->
+  <dependencyManagement>
+    <dependencies>
+      <dependency>
+        <groupId>com.fasterxml.jackson</groupId>
+        <artifactId>jackson-bom</artifactId>
+        <version>2.21.7</version>
+        <type>pom</type>
+        <scope>import</scope>
+      </dependency>
+    </dependencies>
+  </dependencyManagement>
   <dependencies>
     <dependency>
       <groupId>org.apache.pulsar</groupId>
@@ -12,6 +24,11 @@
         <exclusion>
           <groupId>org.apache.logging.log4j</groupId>
           <artifactId>log4j-slf4j2-impl</artifactId>
+        </exclusion>
+        <!-- For functions and stream storage, which are off. -->
+        <exclusion>
+          <groupId>org.apache.distributedlog</groupId>
+          <artifactId>*</artifactId>
         </exclusion>
       </exclusions>
     </dependency>

@@ -6,7 +6,7 @@ pulsar_is_elsewhere() { [ -n "${PULSAR_URL:-}" ] && [ "$PULSAR_URL" != "${HUMPYA
 pulsar_install() {
   need_java
   install_once pulsar-5.0.1 from_maven "$here/services.d/pulsar.pom.xml"
-  pulsar_java=(java -cp "$installed/pulsar-5.0.1/*" -XX:+UseSerialGC -Djava.net.preferIPv4Stack=true)
+  pulsar_java=(java -cp "$installed/pulsar-5.0.1/*" -XX:+UseSerialGC --enable-native-access=ALL-UNNAMED -Djava.net.preferIPv4Stack=true)
   local package
   for package in java.io java.lang java.net java.nio java.util java.util.zip jdk.internal.misc sun.net sun.nio.ch; do
     pulsar_java+=(--add-opens "java.base/$package=ALL-UNNAMED")

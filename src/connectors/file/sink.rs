@@ -114,11 +114,11 @@ fn append(path: &Path, lines: &[u8]) -> io::Result<()> {
     // Another sink may be in mid-write to the same file.
     _ = file.lock();
     let length = file.metadata()?.len();
-    let mut last = [b'\n'];
+    let mut last = *b"\n";
     if length > 0 {
         file.read_exact_at(&mut last, length - 1)?;
     }
-    let end_torn_line: &[u8] = if last == [b'\n'] { b"" } else { b"\n" };
+    let end_torn_line: &[u8] = if last == *b"\n" { b"" } else { b"\n" };
     let written = file
         .write_all(end_torn_line)
         .and_then(|()| file.write_all(lines))

@@ -26,7 +26,8 @@ const MAX_EXCERPT: usize = 200;
 pub struct Client {
     tls: Option<Tls>,
     connect_timeout: Duration,
-    built: OnceLock<reqwest::Client>,
+    /// For other machines, and for this one.
+    built: [OnceLock<reqwest::Client>; 2],
 }
 
 pub struct Response(reqwest::Response);
@@ -43,7 +44,7 @@ impl Client {
         Self {
             tls,
             connect_timeout: MAX_CONNECT_TIME.min(timeout.mul_f32(0.9)),
-            built: OnceLock::new(),
+            built: Default::default(),
         }
     }
 
@@ -51,11 +52,13 @@ impl Client {
         if let Some(server) = super::stand_in::server() {
             return server(&request).map(|response| Response(response.into()));
         }
-        let client = match self.built.get() {
+        let is_local = is_this_machine(request.url());
+        let built = &self.built[usize::from(is_local)];
+        let client = match built.get() {
             Some(client) => client,
             None => self
-                .build()
-                .map(|client| self.built.get_or_init(|| client))
+                .build(is_local)
+                .map(|client| built.get_or_init(|| client))
                 .map_err(Verdict::unavailable)?,
         };
         client.execute(request).await.map(Response).map_err(|error| {
@@ -71,20 +74,20 @@ impl Client {
     }
 
     /// Clients without files of their own are shared: loading the system's certificates is costly.
-    fn build(&self) -> Result<reqwest::Client, String> {
-        static SHARED: LazyLock<Mutex<HashMap<Duration, reqwest::Client>>> =
+    fn build(&self, is_local: bool) -> Result<reqwest::Client, String> {
+        static SHARED: LazyLock<Mutex<HashMap<(Duration, bool), reqwest::Client>>> =
             LazyLock::new(Mutex::default);
         let Some(tls) = &self.tls else {
             let mut shared = SHARED.lock();
-            if let Some(client) = shared.get(&self.connect_timeout) {
+            if let Some(client) = shared.get(&(self.connect_timeout, is_local)) {
                 return Ok(client.clone());
             }
-            let client = self.builder().build().map_err(|error| with_causes(&error))?;
-            return Ok(shared.entry(self.connect_timeout).or_insert(client).clone());
+            let client = self.builder(is_local).build().map_err(|error| with_causes(&error))?;
+            return Ok(shared.entry((self.connect_timeout, is_local)).or_insert(client).clone());
         };
         let pem = tls.read()?;
         let build = || {
-            let mut builder = self.builder();
+            let mut builder = self.builder(is_local);
             if let Some(ca) = &pem.ca {
                 builder =
                     builder.tls_certs_only(reqwest::Certificate::from_pem_bundle(ca.as_bytes())?);
@@ -98,12 +101,18 @@ impl Client {
         build().map_err(|error| with_causes(&error))
     }
 
-    fn builder(&self) -> reqwest::ClientBuilder {
-        reqwest::Client::builder()
+    /// `HTTP_PROXY` is not for loopback, which would mean the proxy's own.
+    fn builder(&self, is_local: bool) -> reqwest::ClientBuilder {
+        let builder = reqwest::Client::builder();
+        if is_local { builder.no_proxy() } else { builder }
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(self.connect_timeout)
             .user_agent(concat!("humpyard/", env!("CARGO_PKG_VERSION")))
     }
+}
+
+pub fn is_this_machine(url: &reqwest::Url) -> bool {
+    matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"))
 }
 
 impl Response {

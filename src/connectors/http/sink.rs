@@ -18,7 +18,8 @@ use crate::tls::TlsOptions;
 use crate::yaml::{Error, Text};
 
 /// Sends one request per message. With `batch`, messages that have the same URL and headers go as one JSON
-/// array. Redirects are never followed.
+/// array. Redirects are never followed. `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY` are honoured,
+/// except for loopback.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HttpOptions {
@@ -63,10 +64,7 @@ impl Sink for HttpSink {
     }
 
     fn endpoint(&self) -> Option<String> {
-        let url = self
-            .requester
-            .fixed_url()
-            .filter(|url| matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")))?;
+        let url = self.requester.fixed_url().filter(|url| super::client::is_this_machine(url))?;
         Some(super::endpoint(url.port_or_known_default()?, url.path()))
     }
 

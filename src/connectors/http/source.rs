@@ -26,7 +26,7 @@ use crate::yaml::Error;
 ///
 /// | Answer | When |
 /// |---|---|
-/// | 200 `{"id": ...}` | The store has the message. It never waits for a sink |
+/// | 200 `{"id": ...}` | The message is safe: delivered, discarded or stored. It waits at most 25 ms for a sink |
 /// | 401 | No `Authorization: Bearer` with the `token`, or `verify` did not give `true` |
 /// | 405 | Not `POST`, `PUT`, `PATCH`, or a `GET` with a query |
 /// | 408, 413, 415 | The body is too slow, too large, or compressed |

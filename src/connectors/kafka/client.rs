@@ -144,7 +144,11 @@ impl Complaints {
 
 impl ClientContext for Complaints {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        tracing::debug!(facility, "librdkafka: {message}");
+        match facility {
+            // An offset was out of range: retention has deleted messages that were not read.
+            "OFFSET" => tracing::warn!("Kafka: {message}"),
+            _ => tracing::debug!(facility, "librdkafka: {message}"),
+        }
     }
 
     fn error(&self, error: KafkaError, reason: &str) {

@@ -1,6 +1,7 @@
 //! The thread that polls Kafka. It never stops polling, which would cost the group membership: when
 //! its buffer stays full, it pauses its partitions instead.
 
+use std::collections::BTreeSet;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -223,19 +224,31 @@ impl ConsumerContext for Member {
     }
 }
 
-/// Without a first commit, a partition's next owner would begin at the latest offset again, and skip
-/// what had come in between.
+/// Commits the end of every partition of a topic that the group has never read. Whatever has no offset
+/// after that is a partition that was added, and is read from its start.
 fn pin_start(consumer: &Consumer, assigned: &TopicPartitionList) -> KafkaResult<()> {
-    if assigned.count() == 0 {
-        return Ok(());
+    let mut ends = TopicPartitionList::new();
+    for topic in BTreeSet::from_iter(assigned.elements().iter().map(|each| each.topic().to_owned()))
+    {
+        let (metadata, mut all) =
+            (consumer.fetch_metadata(Some(&topic), PIN_TIMEOUT)?, TopicPartitionList::new());
+        for partition in metadata.topics().iter().flat_map(|topic| topic.partitions()) {
+            all.add_partition(&topic, partition.id());
+        }
+        let committed = consumer.committed_offsets(all, PIN_TIMEOUT)?;
+        if committed.elements().iter().any(|each| each.offset() != Offset::Invalid) {
+            continue;
+        }
+        for number in committed.elements().iter().map(|each| each.partition()) {
+            let end = Offset::Offset(consumer.fetch_watermarks(&topic, number, PIN_TIMEOUT)?.1);
+            ends.add_partition_offset(&topic, number, end)?;
+            // So that this member starts there even if the commit fails.
+            assigned
+                .find_partition(&topic, number)
+                .map_or(Ok(()), |mut own| own.set_offset(end))?;
+        }
     }
-    let committed = consumer.committed_offsets(assigned.clone(), PIN_TIMEOUT)?;
-    let mut starts = TopicPartitionList::new();
-    for new in committed.elements().iter().filter(|each| each.offset() == Offset::Invalid) {
-        let (_, end) = consumer.fetch_watermarks(new.topic(), new.partition(), PIN_TIMEOUT)?;
-        starts.add_partition_offset(new.topic(), new.partition(), Offset::Offset(end))?;
-    }
-    if starts.count() == 0 { Ok(()) } else { consumer.commit(&starts, CommitMode::Sync) }
+    if ends.count() == 0 { Ok(()) } else { consumer.commit(&ends, CommitMode::Sync) }
 }
 
 pub fn spawn(shared: Arc<Shared>) -> oneshot::Receiver<()> {

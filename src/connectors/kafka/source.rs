@@ -34,7 +34,7 @@ pub struct KafkaSourceOptions {
     topics: Vec<String>,
     /// The consumer group.
     group: String,
-    /// Where a group with no offsets begins: `earliest` (the default) or `latest`.
+    /// Where a group that has no offsets for a topic begins: `earliest` (the default) or `latest`.
     #[serde(default)]
     start: Start,
     /// `true`, or the files to use. The server's certificate and name are always checked.
@@ -72,7 +72,8 @@ impl SourceOptions for KafkaSourceOptions {
             .try_for_each(|topic| super::sink::check_topic(topic).map_err(Error::new))?;
         let config = Cluster { brokers, tls, sasl, properties }.configure(&[
             ("group.id", &group),
-            ("auto.offset.reset", if start == Start::Earliest { "earliest" } else { "latest" }),
+            // Even with `start: latest`: this also applies to a new partition, and to an offset that has expired.
+            ("auto.offset.reset", "earliest"),
             // The client commits on a timer, but only the offsets that it is told are safe.
             ("enable.auto.offset.store", "false"),
             ("auto.commit.interval.ms", "500"),

@@ -138,6 +138,9 @@ impl Statement {
             .await
             .map_err(|error| Verdict::unavailable(format!("PostgreSQL: {error}")))?;
         let outcome = tokio::time::timeout(TIMEOUT, work(&mut connection)).await;
+        if outcome.is_err() {
+            self.database.cancel(connection.cancel_token());
+        }
         let outcome = outcome
             .map_or(Err(Verdict::failed("PostgreSQL: no reply in time")), |result| {
                 result.map_err(|error| classify(&error))
@@ -181,7 +184,14 @@ impl Sink for Statement {
             join_all(executions).await.into_iter().try_for_each(|result| result.map(drop))?;
             transaction.commit().await
         };
-        self.with_connection(write).await.map_or_else(Sent::All, |()| Sent::Each(verdicts))
+        match self.with_connection(write).await {
+            Ok(()) => Sent::Each(verdicts),
+            // It may be one row's doing, as with a row-level policy. A rejection has the batch split.
+            Err(Verdict::Failed { error, .. }) if batch.len() > 1 => {
+                Sent::All(Verdict::rejected(error))
+            }
+            Err(verdict) => Sent::All(verdict),
+        }
     }
 }
 

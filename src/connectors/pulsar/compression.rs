@@ -25,7 +25,7 @@ impl Compression {
     pub fn compress(self, plain: Bytes) -> io::Result<(CompressionType, Bytes)> {
         let (kind, packed) = match self {
             Self::None => return Ok((CompressionType::None, plain)),
-            Self::Lz4 => (CompressionType::Lz4, lz4_flex::compress(&plain)),
+            Self::Lz4 => (CompressionType::Lz4, lz4_flex::block::compress(&plain)),
             Self::Zlib => {
                 let mut packed = Vec::new();
                 flate2::read::ZlibEncoder::new(&plain[..], Default::default())
@@ -49,7 +49,7 @@ pub fn decompress(kind: CompressionType, packed: &Bytes, size: usize) -> io::Res
     let written = match kind {
         CompressionType::None => return Ok(packed.clone()),
         CompressionType::Lz4 => {
-            lz4_flex::decompress_into(packed, &mut plain).map_err(io::Error::other)?
+            lz4_flex::block::decompress_into(packed, &mut plain).map_err(io::Error::other)?
         }
         CompressionType::Zlib => {
             flate2::read::ZlibDecoder::new(&packed[..]).read_exact(&mut plain).map(|()| size)?

@@ -85,7 +85,7 @@ impl Publisher {
                 match link.producers[id].send(id as u64, members, self.compression, now) {
                     Ok(sequence) => _ = unanswered.insert((id as u64, sequence), members.to_vec()),
                     Err(verdict) => {
-                        members.iter().for_each(|&(index, _)| verdicts[index] = verdict.clone())
+                        members.iter().for_each(|&(index, _)| verdicts[index] = verdict.clone());
                     }
                 }
             }

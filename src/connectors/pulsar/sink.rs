@@ -97,10 +97,10 @@ impl Sink for PulsarSink {
         match &self.delay {
             Delay::None => {}
             Delay::After(after) => {
-                preview.push(("deliver_after", after.render(message, scanner)?.into()))
+                preview.push(("deliver_after", after.render(message, scanner)?.into()));
             }
             Delay::At(_) => {
-                preview.push(("deliver_at", deliver_at.map(|time| time.to_string()).into()))
+                preview.push(("deliver_at", deliver_at.map(|time| time.to_string()).into()));
             }
         }
         Ok(preview)

@@ -199,7 +199,7 @@ impl Subscription {
             unsafe_messages => {
                 _ = self
                     .open
-                    .insert(ticket.position, Open { consumer: index, ids, unsafe_messages })
+                    .insert(ticket.position, Open { consumer: index, ids, unsafe_messages });
             }
         }
     }

@@ -87,6 +87,13 @@ fn parse_millis(text: &str) -> Result<u64, String> {
         .ok_or_else(|| format!("`{text}` is over ten years"))
 }
 
+/// The plugin would route a message with a longer one at once.
+fn parse_delay(text: &str) -> Result<u32, String> {
+    parse_millis(text)?.try_into().map_err(|_| {
+        format!("`{text}` is over the 49 days that RabbitMQ can delay; use a `delay` stage")
+    })
+}
+
 impl SinkOptions for RabbitSinkOptions {
     fn compile(self, compiler: &Compiler<'_>, _: SinkUse) -> Result<Output, Error> {
         let name = |text: Option<Text>| {
@@ -121,7 +128,7 @@ impl SinkOptions for RabbitSinkOptions {
         };
         let header = |(name, value): (&String, &Text)| match name.as_str() {
             DELAY_HEADER => {
-                Ok((name.clone(), compiler.parsed_template(value, Escape::None, parse_millis)?))
+                Ok((name.clone(), compiler.parsed_template(value, Escape::None, parse_delay)?))
             }
             _ => Ok((name.clone(), compiler.template(value, Escape::Header)?)),
         };
@@ -245,9 +252,8 @@ impl RabbitSink {
         let mut headers = std::borrow::Cow::Borrowed(&message.headers);
         for (name, template) in &self.headers {
             if name == DELAY_HEADER {
-                let millis = AMQPValue::LongLongInt(
-                    template.parse(message, scanner, parse_millis)?.cast_signed(),
-                );
+                let millis =
+                    AMQPValue::LongLongInt(template.parse(message, scanner, parse_delay)?.into());
                 headers.to_mut().set(name, properties::typed(&millis));
             } else {
                 headers.to_mut().set(name, template.render(message, scanner)?.into_owned());
@@ -271,11 +277,15 @@ impl RabbitSink {
                 expiration.parse(message, scanner, parse_millis)?.to_string().into(),
             );
         }
+        let exchange = self.exchange.parse(message, scanner, short)?;
+        let is_delayed = self.delays
+            && !exchange.as_str().is_empty()
+            && headers.get(DELAY_HEADER).is_some_and(|delay| delay != b"0");
         Ok(Publication {
-            exchange: self.exchange.parse(message, scanner, short)?,
+            exchange,
             routing_key: self.routing_key.parse(message, scanner, short)?,
             // A delayed-message exchange returns every mandatory message that it delays, and delivers it too.
-            mandatory: !(self.delays && headers.get(DELAY_HEADER).is_some()),
+            mandatory: !is_delayed,
             properties: properties.with_delivery_mode(PERSISTENT),
             payload: message.bytes(),
         })

@@ -34,6 +34,9 @@ const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Consumes a queue, and acknowledges each message once it is safe. It sets `meta.priority`. Properties
 /// such as `correlation_id` become headers of those names.
 ///
+/// A stream is refused. A quorum queue by default drops a message that has been returned 20 times, as by
+/// 20 lost connections: give it a dead-letter exchange.
+///
 /// If an outage outlasts the broker's `consumer_timeout`, the broker takes the prefetched messages back
 /// once, the source subscribes again only when there is room, and the few that were waiting at the sink are
 /// delivered twice.
@@ -132,6 +135,17 @@ impl Source for RabbitSource {
                     ));
                 }
             };
+            if delivery
+                .properties
+                .headers()
+                .as_ref()
+                .is_some_and(|headers| headers.contains_key("x-stream-offset"))
+            {
+                return Err(SourceError::Fatal(
+                    "this is a stream, which keeps no position: a restart would skip messages"
+                        .into(),
+                ));
+            }
             session.unacknowledged.insert(delivery.delivery_tag);
             bytes += delivery.data.len();
             arrivals.push(arrival(delivery, session.number, &self.setup));

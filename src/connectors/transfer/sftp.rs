@@ -55,7 +55,7 @@ impl Sftp {
             };
             match metadata {
                 Ok(metadata) if metadata.file_type().is_file() => {
-                    files.push((name, stamp(&metadata)))
+                    files.push((name, stamp(&metadata)));
                 }
                 // A link that leads nowhere is no file.
                 Err(error) if !matches!(error, Error::Status(_)) => return Err(judge(error)),
@@ -115,13 +115,20 @@ impl Sftp {
             // Another worker may be writing it.
             Err(_) => (create(&own).await.map_err(&judge)?, &own),
         };
-        let copied = local::copy(from, &mut file, self.patience, |error| {
-            Verdict::failed(format!("{path}: {error}"))
-        })
-        .await;
-        let size = copied.inspect_err(|_| self.sessions.forget(login))?;
-        file.sync_all().await.map_err(&judge)?;
-        file.close().await.map_err(|error| judge(error.into()))?;
+        let written = async {
+            let size = local::copy(from, &mut file, self.patience, |error| {
+                Verdict::failed(format!("{path}: {error}"))
+            })
+            .await?;
+            file.sync_all().await.map_err(&judge)?;
+            file.close().await.map_err(|error| judge(error.into())).map(|()| size)
+        };
+        let written = written.await;
+        if written.is_err() {
+            _ = sftp.remove_file(partial).await;
+            self.sessions.forget(login);
+        }
+        let size = written?;
 
         if *partial == usual {
             sftp.rename(&usual, &own).await.map_err(&judge)?;

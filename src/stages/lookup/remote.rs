@@ -114,7 +114,6 @@ impl Remote {
             };
             let size = size.map_or(DEFAULT_ENTRIES, usize::from);
             let entries = quick_cache::unsync::Cache::with_weighter(
-                size.min(DEFAULT_ENTRIES),
                 MAX_CACHE_BYTES,
                 Weigher(MAX_CACHE_BYTES / size as u64),
             );

@@ -48,9 +48,9 @@ impl Local {
             }
             Some(latency) => {
                 if latency.is_zero() {
-                    tokio::task::yield_now().await
+                    tokio::task::yield_now().await;
                 } else {
-                    tokio::time::sleep(latency).await
+                    tokio::time::sleep(latency).await;
                 }
                 Ok(run())
             }

@@ -93,7 +93,7 @@ impl Queues {
             queue.is_edited = false;
             let (number, after) = (queue.number, queue.usage);
             if after != before {
-                let record = (after.len > 0).then(|| postcard::to_allocvec(&(number, &id, after)));
+                let record = (after.len > 0).then(|| postcard::to_vec(&(number, &id, after)));
                 let record =
                     record.transpose().map_err(|error| Error::Damaged(error.to_string()))?;
                 self.staged.writes.insert(

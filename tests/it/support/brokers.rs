@@ -101,6 +101,11 @@ impl Kafka {
         name
     }
 
+    /// From one partition to two.
+    pub async fn grow(&mut self, topic: &str) {
+        self.0.ask("grow", topic, json!({})).await;
+    }
+
     /// A body's `key` field becomes the record's key.
     pub async fn send(&mut self, topic: &str, bodies: impl IntoIterator<Item = Value>) {
         let records: Vec<_> = bodies
