@@ -1,6 +1,29 @@
 //! A message pipeline runtime with real priority, durable timers and dead-letter tools.
 //!
-//! Modules import only those listed after them. `docs/architecture.md` follows a message through.
+//! As a library, it is the `humpyard` command with room for sinks of your own: implement [`Sink`], and
+//! name it to a [`Program`].
+//!
+//! ```no_run
+#![doc = include_str!("../examples/custom_sink.rs")]
+//! ```
+
+#![cfg_attr(
+    not(all(
+        feature = "kafka",
+        feature = "postgres",
+        feature = "pulsar",
+        feature = "rabbitmq",
+        feature = "sftp"
+    )),
+    allow(
+        dead_code,
+        reason = "some of the engine serves only connectors that this build leaves out"
+    )
+)]
+
+// Each module imports only those listed after it, which `layers` holds it to.
+
+mod program;
 
 mod cli;
 
@@ -41,4 +64,8 @@ mod units;
 #[cfg(test)]
 mod fuzz;
 
-pub use cli::main;
+#[cfg(test)]
+mod layers;
+
+pub use connectors::custom::{Failure, Message, Sink};
+pub use program::Program;

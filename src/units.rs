@@ -94,3 +94,20 @@ impl TryFrom<String> for Zone {
             .map_err(|_| format!("`{name}` is not a time zone: write Europe/Berlin or UTC"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rates_and_sizes_are_read_as_people_write_them() {
+        let gaps = ["100/s", "20/m", "5/10s"]
+            .map(|text| Rate::try_from(text.to_owned()).unwrap().0.as_millis());
+        assert_eq!(gaps, [10, 3000, 2000]);
+        assert_eq!(
+            ["64KiB", "10MB"].map(|text| Size::try_from(text.to_owned()).unwrap().0),
+            [65_536, 10_000_000]
+        );
+        assert!(["0/s", "5", "-1/s"].iter().all(|&text| Rate::try_from(text.to_owned()).is_err()));
+    }
+}

@@ -1,6 +1,7 @@
 //! The connectors, a file or folder each. They move bytes and classify errors; none has a retry loop
 //! or a breaker of its own. To add one, write it and name it in [`CONNECTORS`].
 
+pub mod custom;
 mod discard;
 mod file;
 pub mod http;
@@ -26,6 +27,7 @@ pub mod stdio;
 pub mod transfer;
 
 use std::sync::Arc;
+use std::sync::OnceLock;
 
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::de::DeserializeOwned;
@@ -37,7 +39,7 @@ use crate::script::Compiler;
 use crate::yaml::Describe;
 use crate::yaml::{Error, Node};
 
-pub const CONNECTORS: &[Connector] = &[
+const CONNECTORS: &[Connector] = &[
     #[cfg(feature = "kafka")]
     Connector::named("kafka")
         .source::<kafka::KafkaSourceOptions>()
@@ -71,8 +73,20 @@ pub const CONNECTORS: &[Connector] = &[
     Connector::named("discard").sink::<discard::DiscardOptions>(),
 ];
 
+/// Those of a program that uses the library. Set before any pipeline is read.
+pub static ADDED: OnceLock<Vec<Connector>> = OnceLock::new();
+
+pub fn all() -> impl Iterator<Item = &'static Connector> {
+    ADDED.get().into_iter().flatten().chain(CONNECTORS)
+}
+
 /// The connectors that each have a Cargo feature of their name.
 pub const OPTIONAL: &[&str] = &["kafka", "postgres", "pubsub", "pulsar", "rabbitmq"];
+
+pub fn missing_feature(name: &str) -> Error {
+    Error::new(format!("this build has no `{name}`"))
+        .help(format!("build with `--features {name}`"))
+}
 
 type CompileSource = fn(&Node, &Compiler<'_>, &Reading) -> Result<Input, Error>;
 type CompileSink = fn(&Node, &Compiler<'_>, SinkUse) -> Result<Output, Error>;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::{DEAD_LETTER, Destination, Pipeline, SinkSpec, SourceSpec};
-use crate::connectors::{self, CONNECTORS, Output, SinkUse};
+use crate::connectors::{self, Output, SinkUse};
 use crate::flow::{Condition, DeliveryOptions};
 use crate::formats::Reading;
 use crate::message::Station;
@@ -110,10 +110,9 @@ impl Session<'_> {
                 (None, _) if beside.contains(&key.as_str()) => continue,
                 (None, _)
                     if connectors::OPTIONAL.contains(&key.as_str())
-                        && CONNECTORS.iter().all(|c| c.name != key) =>
+                        && connectors::all().all(|c| c.name != key) =>
                 {
-                    Error::new(format!("this build has no `{key}`"))
-                        .help(format!("build with `--features {key}`"))
+                    connectors::missing_feature(key)
                 }
                 (None, Some((first, _))) => {
                     let indent =
@@ -212,7 +211,7 @@ impl Session<'_> {
         Entry { key, value: node }: &Entry,
     ) -> Option<SourceSpec> {
         let (names, compilers): (Vec<_>, Vec<_>) =
-            CONNECTORS.iter().filter_map(|c| Some((c.name, c.source?.0))).unzip();
+            connectors::all().filter_map(|c| Some((c.name, c.source?.0))).unzip();
         let (index, options) =
             self.kind("source", node, key.span, &names, &[Reading::KEYS, &["paused"]].concat())?;
         let reading =
@@ -236,7 +235,7 @@ impl Session<'_> {
 
     fn sink(&mut self, station: Station, Entry { key, value: node }: &Entry) -> Option<SinkSpec> {
         let (names, compilers): (Vec<_>, Vec<_>) =
-            CONNECTORS.iter().filter_map(|c| Some((c.name, c.sink?.0))).unzip();
+            connectors::all().filter_map(|c| Some((c.name, c.sink?.0))).unzip();
         let takes_dead_letters = station.step() == DEAD_LETTER;
         let routing: &[&str] = if takes_dead_letters { &["stages"] } else { &["when", "stages"] };
         let (index, options) =

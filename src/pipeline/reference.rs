@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::schema::describe;
-use crate::connectors::CONNECTORS;
+use crate::connectors;
 use crate::script::FUNCTIONS;
 use crate::stages::STAGES;
 
@@ -29,9 +29,9 @@ fn connectors() -> String {
     let mut page = format!(
         "# Connectors\n\n{NOTICE}\n\n[Pipeline files](pipelines.md#beside-a-sources-connector) has what can stand beside any \
          connector, and\n[testing](testing.md) what each was tested against. Options in **bold** are needed.\n\n{}\n",
-        contents(CONNECTORS.iter().map(|connector| connector.name))
+        contents(connectors::all().map(|connector| connector.name))
     );
-    for connector in CONNECTORS {
+    for connector in connectors::all() {
         writeln!(page, "\n## {}", connector.name).unwrap();
         let sides = [
             ("source", connector.source.map(|side| side.1)),

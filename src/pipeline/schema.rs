@@ -5,7 +5,7 @@ use schemars::transform::{RecursiveTransform, Transform};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value, json};
 
-use crate::connectors::{CONNECTORS, Connector};
+use crate::connectors::{self, Connector};
 use crate::flow::{DeliveryOptions, RetryPolicy};
 use crate::formats::Reading;
 use crate::script::ScriptOptions;
@@ -105,7 +105,7 @@ fn stage() -> Value {
 fn connectors(side: impl Fn(&Connector) -> Option<Describe>) -> Properties {
     let options =
         |connector: &Connector| Some((connector.name.to_owned(), describe(side(connector)?)));
-    CONNECTORS.iter().filter_map(options).collect()
+    connectors::all().filter_map(options).collect()
 }
 
 /// A mapping with exactly one of `kinds`.

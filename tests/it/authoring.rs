@@ -143,3 +143,59 @@ async fn every_command_is_completed_and_has_an_example() {
         );
     }
 }
+
+#[tokio::test]
+async fn times_in_options_are_kept_to_the_millisecond() {
+    let cases = [
+        ("stages: [wait: { key: 1, until: '\"2030-01-07T12:05:00Z\"' }]", "", "12:05:00"),
+        (
+            "stages: [{ script: 'if meta.attempt < 3 { retry_after() }', retry: { levels: [1s, 5s] } }]",
+            "",
+            "12:00:06",
+        ),
+        ("stages: []", "fail: { to: out, as: failed, times: 3 }", "12:00:09"),
+    ];
+    for (stages, failure, time) in cases {
+        let project = Project::of(&format!(
+            "sources: {{ in: {{ stdin: {{}} }} }}\n{stages}\nsinks: {{ out: {{ stdout: {{}}, retry: {{ multiplier: 3, max_backoff: 5s }} }} }}"
+        ));
+        let steps = [
+            failure,
+            "send: { to: in, body: {} }",
+            "advance: 1h",
+            &format!("expect: {{ out: [time: '2030-01-07T{time}Z'] }}"),
+        ];
+        project.write(
+            "pipelines/p.test.yaml",
+            format!(
+                "tests: [{{ name: t, steps: [{}] }}]",
+                steps.join(", ").trim_start_matches(", ")
+            ),
+        );
+        let tested = project.exec("test").await;
+        assert_eq!(tested.code, Some(0), "{}{}", tested.stdout, tested.stderr);
+    }
+}
+
+#[tokio::test]
+async fn a_monthly_quota_starts_afresh_and_an_unordered_sink_lets_a_key_overtake_itself() {
+    let project = Project::of(
+        "sources: { in: { format: csv, delimiter: '~', stdin: {} } }
+stages: [quota: { limit: 2, per: month }, script: key = 1]
+sinks: { out: { ordered: false, batch: { count: 1 }, stdout: {} } }",
+    );
+    let tests = r#"
+tests:
+  - name: t
+    steps:
+      - fail: { to: out, as: failed, times: 1 }
+      - send: { to: in, body: "a~b\n1~x\n2~x\n3~x\n" }
+      - advance: 24d
+      - send: { to: in, body: { a: "4" } }
+      - advance: 12h
+      - send: { to: in, body: { a: "5" } }
+      - expect: { out: [body_has: { a: "2" }, body_has: { a: "1" }, body_has: { a: "5" }] }"#;
+    project.write("pipelines/p.test.yaml", tests);
+    let tested = project.exec("test").await;
+    assert_eq!(tested.code, Some(0), "{}{}", tested.stdout, tested.stderr);
+}

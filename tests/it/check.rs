@@ -153,3 +153,11 @@ async fn a_function_in_a_field_and_a_scripts_own_meta_are_no_mistakes() {
     let project = Project::of(&format!("{SOURCE}stages:\n  - script: |\n      {script}\n{SINK}"));
     assert_eq!(project.exec("check pipelines").await.code, Some(0));
 }
+
+#[tokio::test]
+async fn a_source_may_be_public_if_it_says_so() {
+    let project = Project::of(&format!(
+        "sources: {{ in: {{ http: {{ listen: '0.0.0.0:80', public: true }} }} }}\n{SINK}"
+    ));
+    assert_eq!(project.exec("check").await.code, Some(0));
+}

@@ -201,3 +201,21 @@ async fn a_field_can_be_decoded() {
     project.run(0).await;
     assert_eq!(project.read("out.jsonl"), "{\"a\":\"1\",\"b\":\"2\"}\n");
 }
+
+#[tokio::test]
+async fn a_script_that_runs_on_all_cores_keeps_the_order_and_each_outcome() {
+    let project = Project::of(
+        r#"sources: { in: { file: { path: in.jsonl } } }
+stages: [script: body.text = sort::out(body.id), filter: body.id % 7 > 0]
+sinks: { out: { file: { path: out.jsonl } } }"#,
+    );
+    project.write("plugins/sort.rhai", r#"fn out(n) { if n % 100 == 1 { throw "odd" } else if n % 10 == 2 { discard("two") } `n${n}` }"#);
+    project.write("in.jsonl", crate::support::numbered_lines(0..20_000));
+    project.run(3).await;
+    let kept = (0..20_000).filter(|id| id % 100 != 1 && id % 10 != 2 && id % 7 > 0);
+    assert!(
+        project.read("out.jsonl")
+            == String::from_iter(kept.map(|id| format!("{{\"id\":{id},\"text\":\"n{id}\"}}\n")))
+    );
+    assert_eq!(project.dead_letters().await.len(), 200);
+}

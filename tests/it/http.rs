@@ -260,3 +260,46 @@ async fn a_full_hold_or_store_gives_503_until_there_is_room() {
         until("it accepts again", async || send().await.status() == 200).await;
     }
 }
+
+#[tokio::test]
+async fn what_went_straight_to_a_sink_that_then_stalled_is_answered_and_outlives_a_kill_in_order() {
+    let service = Service::ok();
+    let project = Project::of(&format!(
+        "sources: {{ in: {{ http: {{ listen: '127.0.0.1:0' }} }} }}\nstages: [script: key = 1]\nsinks: {{ out: {{ http: {{ url: '{}' }} }} }}",
+        service.url()
+    ));
+    let mut process = project.start().await;
+    service.stall();
+    crate::support::post_numbered(&process.url("p/in"), 0..100).await;
+    service.has_received(1).await;
+    process.kill().await;
+    service.unstall();
+    let mut process = project.start().await;
+    crate::support::post_numbered(&process.url("p/in"), 100..200).await;
+    process.shows("p/out", "passed", 200).await;
+    process.stop().await;
+    let ids = Vec::from_iter(service.accepted().iter().map(|body| body["id"].as_u64().unwrap()));
+    assert_eq!(ids, Vec::from_iter([0].into_iter().chain(0..200)));
+    assert_eq!(project.exec("held list --data humpyard-data").await.stdout, "");
+}
+
+#[tokio::test]
+async fn a_proxy_is_not_used_for_this_machine() {
+    let (service, proxy) = (Service::ok(), Service::ok());
+    let project = Project::of(&format!(
+        "sources: {{ in: {{ file: {{ path: in }} }} }}\nsinks: {{ out: {{ http: {{ url: '{}' }} }} }}",
+        service.url()
+    ));
+    project.write("in", "{}");
+    let mut run = project.command("run --admin off");
+    assert!(
+        run.env_remove("NO_PROXY")
+            .env_remove("no_proxy")
+            .env("HTTP_PROXY", proxy.url())
+            .status()
+            .await
+            .unwrap()
+            .success()
+    );
+    assert_eq!((service.count(), proxy.count()), (1, 0));
+}

@@ -375,3 +375,22 @@ async fn a_stop_with_the_broker_and_the_sink_down_ends_in_time_and_loses_nothing
     })
     .await;
 }
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_message_has_the_same_id_and_facts_after_a_kill() {
+    let (_servers, mut kafka) = (share_servers().await, Kafka::new());
+    let (topic, service) = (kafka.topic(1).await, Service::ok());
+    kafka.send(&topic, numbered(0..1)).await;
+    let facts = "stages: [script: 'body = [meta.id, meta.topic, meta.partition, meta.offset, meta.time]']\n";
+    let project = Project::of(&format!("{}{facts}{}", source(&topic, ""), to_http(&service, "")));
+    service.stall();
+    for count in [1, 2] {
+        let mut process = project.start().await;
+        service.has_received(count).await;
+        process.kill().await;
+    }
+    let [first, second] = &service.accepted()[..] else { panic!("two requests") };
+    assert_eq!(first, second);
+    assert_eq!(*first, json!([format!("{topic}:0:0"), topic, 0, 0, first[4].as_u64().unwrap()]));
+}

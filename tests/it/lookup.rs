@@ -222,3 +222,26 @@ async fn the_postgres_sink_goes_on_after_losing_its_connection() {
     }
     assert_eq!(sql(&format!("select count(*) from {table}")).await, "20");
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_row_that_fails_for_a_reason_of_its_own_does_not_take_its_batch_along() {
+    use crate::support::brokers::{new_store, services, share_servers};
+    let (_servers, url) = (share_servers().await, new_store().await);
+    let schema = url.rsplit("%3D").next().unwrap();
+    let guard = "BEGIN IF n = 7 THEN RAISE insufficient_privilege; END IF; RETURN n; END";
+    let setup = format!(
+        "CREATE TABLE {schema}.t (n int); CREATE FUNCTION {schema}.guard(n int) RETURNS int AS '{guard}' LANGUAGE plpgsql"
+    );
+    services(&["tool", "postgres", &setup]).await;
+    let project = Project::of(&format!(
+        "sources: {{ in: {{ file: {{ path: in }} }} }}
+sinks: {{ out: {{ postgres: {{ url: '{url}', query: 'INSERT INTO t VALUES (guard($1))', args: [body.id] }}, retry: {{ attempts: 1 }} }} }}"
+    ));
+    project.write("in", crate::support::numbered_lines(0..20));
+    project.run(3).await;
+    assert_eq!(
+        services(&["tool", "postgres", &format!("SELECT count(*) FROM {schema}.t")]).await,
+        "19"
+    );
+}

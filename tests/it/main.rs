@@ -11,6 +11,7 @@ mod files;
 mod http;
 mod jobs;
 mod kafka;
+mod library;
 mod limits;
 mod lookup;
 mod nodes;

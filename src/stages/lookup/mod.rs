@@ -43,6 +43,12 @@ pub struct LookupOptions {
     /// The query's first row, with the key as `$1` unless there are `args`.
     #[cfg(feature = "postgres")]
     postgres: Option<crate::connectors::postgres::PostgresOptions>,
+    #[cfg(not(feature = "redis"))]
+    #[schemars(skip)]
+    redis: Option<serde::de::IgnoredAny>,
+    #[cfg(not(feature = "postgres"))]
+    #[schemars(skip)]
+    postgres: Option<serde::de::IgnoredAny>,
     /// As for an `http` sink, with `GET`. Here `key` is the lookup's key, and a 404 means no record.
     http: Option<HttpOptions>,
     /// How long to remember answers, "none" included, or `{ ttl, size }`. Default: not at all.
@@ -51,6 +57,10 @@ pub struct LookupOptions {
 
 impl StageOptions for LookupOptions {
     fn compile(self, compiler: &Compiler<'_>) -> Result<StageKind, Error> {
+        #[cfg(not(feature = "redis"))]
+        self.redis.map_or(Ok(()), |_| Err(crate::connectors::missing_feature("redis")))?;
+        #[cfg(not(feature = "postgres"))]
+        self.postgres.map_or(Ok(()), |_| Err(crate::connectors::missing_feature("postgres")))?;
         let key = compiler.expression(&self.key)?;
         let mut directories = Vec::<Box<dyn Directory>>::new();
         if let Some(options) = self.http {
