@@ -11,17 +11,21 @@ use crate::flow::{Arrival, Limit, SourceError};
 use crate::formats::Record;
 use crate::message::{Message, Origin, Ticket};
 
+const AHEAD: usize = 4;
+
 type Read = Result<Vec<Arrival>, String>;
 
 pub struct ReaderThread {
     batches: mpsc::Receiver<Read>,
     unread: VecDeque<Arrival>,
+    /// Comes after `unread`.
+    failure: Option<String>,
 }
 
 impl ReaderThread {
     /// `open` runs on the thread, and gives the function that reads a batch, or `None` at the end.
     pub fn spawn<F: FnMut() -> Option<Read>>(open: impl FnOnce() -> F + Send + 'static) -> Self {
-        let (sender, batches) = mpsc::channel(4);
+        let (sender, batches) = mpsc::channel(AHEAD);
         let runtime = Handle::current();
         std::thread::spawn(move || {
             let mut read = open();
@@ -29,18 +33,29 @@ impl ReaderThread {
             while let Ok(place) = runtime.block_on(sender.reserve()) {
                 match read() {
                     Some(Ok(batch)) if batch.is_empty() => {}
-                    Some(batch) => place.send(batch),
+                    Some(Ok(batch)) => place.send(Ok(batch)),
+                    Some(failure) => return place.send(failure),
                     None => return,
                 }
             }
         });
-        Self { batches, unread: VecDeque::new() }
+        Self { batches, unread: VecDeque::new(), failure: None }
     }
 
     pub async fn next(&mut self, limit: Limit) -> Result<Option<Vec<Arrival>>, SourceError> {
+        if self.unread.is_empty() && self.failure.is_none() {
+            // All that are ready, so that the thread is woken once for them.
+            let mut ready = Vec::new();
+            self.batches.recv_many(&mut ready, AHEAD).await;
+            for batch in ready {
+                match batch {
+                    Ok(batch) => self.unread.extend(batch),
+                    Err(error) => self.failure = Some(error),
+                }
+            }
+        }
         if self.unread.is_empty() {
-            let Some(batch) = self.batches.recv().await else { return Ok(None) };
-            self.unread = batch.map_err(SourceError::Fatal)?.into();
+            return self.failure.take().map_or(Ok(None), |error| Err(SourceError::Fatal(error)));
         }
         Ok(Some(limit.take(&mut self.unread)))
     }

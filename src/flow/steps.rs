@@ -16,7 +16,9 @@ use crate::message::json::Scanner;
 use crate::message::{Envelope, Message};
 use crate::script::{Fault, Stop};
 
-const MIN_SHARE: usize = 32;
+/// The smallest batches that are worth waking another core for: with a costly step, and without.
+const MIN_COSTLY_BATCH: usize = 64;
+const MIN_CHEAP_BATCH: usize = 512;
 
 /// An error says which step stopped the message.
 type Outcome = Result<(), (usize, Stop)>;
@@ -106,8 +108,8 @@ impl Steps {
             matches!(slot.outlet.context.clock, Clock::System)
                 && !slot.outlet.counters.is_observed()
         };
-        batch.len() >= 2 * MIN_SHARE
-            && self.slots.iter().any(|slot| slot.step.is_costly())
+        let is_costly = self.slots.iter().any(|slot| slot.step.is_costly());
+        batch.len() >= if is_costly { MIN_COSTLY_BATCH } else { MIN_CHEAP_BATCH }
             && self.slots.iter().all(is_plain)
             && rayon::current_num_threads() > 1
     }
@@ -115,8 +117,8 @@ impl Steps {
     /// `None` if another pipeline has them: one slow script must not hold up the others.
     fn run_on_all_cores(&self, batch: &mut Batch) -> Option<Vec<Outcome>> {
         static CORES: Mutex<()> = Mutex::new(());
-        let (_turn, messages) =
-            (CORES.try_lock()?, batch.par_iter_mut().with_min_len(MIN_SHARE / 4));
+        let (_turn, least) = (CORES.try_lock()?, batch.len() / 32);
+        let messages = batch.par_iter_mut().with_min_len(least);
         Some(
             messages
                 .map_init(Scanner::default, |scanner, envelope| {

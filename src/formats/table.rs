@@ -3,9 +3,12 @@
 use std::collections::HashSet;
 use std::io::{self, Read};
 
+use bytes::Bytes;
+
 use super::{Format, Reading, Record, Records, csv, xlsx};
 use crate::message::json;
 use crate::script::Fault;
+use crate::units::MIB;
 
 /// The header must be among this many rows that are not empty.
 const HEADER_SEARCH: usize = 30;
@@ -24,7 +27,7 @@ pub struct Row {
     /// Makes it a dead letter, with `text` as the payload.
     pub fault: Option<Box<Fault>>,
     /// The row as the file has it, where that is text.
-    pub written: Option<bytes::Bytes>,
+    pub written: Option<Bytes>,
 }
 
 impl Row {
@@ -54,6 +57,19 @@ impl Row {
 
     fn is_empty(&self) -> bool {
         self.fault.is_none() && self.text.trim_ascii().is_empty()
+    }
+
+    fn is_utf8(&self) -> bool {
+        simdutf8::basic::from_utf8(&self.text)
+            .is_ok_and(|text| self.ends.iter().all(|&end| text.is_char_boundary(end)))
+    }
+
+    fn into_dead_letter(mut self, mut fault: Box<Fault>) -> Record {
+        fault.error = format!("line {}: {}", self.line, fault.error);
+        let payload = self.written.take().unwrap_or_else(|| {
+            self.cells().filter(|cell| !cell.is_empty()).collect::<Vec<_>>().join(&b'\t').into()
+        });
+        Record { payload, line: self.line, fault: Some(fault) }
     }
 }
 
@@ -126,7 +142,7 @@ impl Table {
             },
         };
         self.last_line = read.last().map_or(self.last_line, |row| row.line);
-        let records = read.into_iter().map(|row| header.record(row)).collect();
+        let records = header.records(read);
         if !has_ended {
             self.state = State::Reading(rows, header);
         }
@@ -140,7 +156,7 @@ impl Records for Table {
         let line = self.last_line + 1;
         let unreadable = |problem| {
             vec![Record {
-                payload: bytes::Bytes::new(),
+                payload: Bytes::new(),
                 line,
                 fault: Some(Fault::new("unreadable", problem).into()),
             }]
@@ -233,53 +249,58 @@ impl Header {
         if follows_gap(wide) { wide } else { titles }
     }
 
-    fn record(&self, mut row: Row) -> Record {
-        let line = row.line;
-        match row.fault.take().map_or_else(
-            || self.object(&row).map_err(|problem| Fault::new("bad_row", problem).into()),
-            Err,
-        ) {
-            Ok(json) => Record { payload: json.into(), line, fault: None },
-            Err(mut fault) => {
-                fault.error = format!("line {line}: {}", fault.error);
-                let cells = || {
-                    row.cells()
-                        .filter(|cell| !cell.is_empty())
-                        .collect::<Vec<_>>()
-                        .join(&b'\t')
-                        .into()
-                };
-                Record {
-                    payload: row.written.clone().unwrap_or_else(cells),
-                    line,
-                    fault: Some(fault),
-                }
-            }
-        }
+    /// Their payloads share one buffer.
+    fn records(&self, rows: Vec<Row>) -> Vec<Record> {
+        let punctuation = self.keys.iter().map(|(key, _)| key.len() + 3).sum::<usize>() + 1;
+        let mut objects = Vec::with_capacity(
+            rows.iter().map(|row| row.text.len() + punctuation).sum::<usize>().min(MIB),
+        );
+        let write = |row: &Row| {
+            let start = objects.len();
+            self.write_object(row, &mut objects).map(|()| start..objects.len())
+        };
+        let places: Vec<_> = rows.iter().map(write).collect();
+        let objects = Bytes::from(objects);
+        let record = |(row, place): (Row, Result<_, _>)| match place {
+            Ok(place) => Record { payload: objects.slice(place), line: row.line, fault: None },
+            Err(fault) => row.into_dead_letter(fault),
+        };
+        rows.into_iter().zip(places).map(record).collect()
     }
 
-    fn object(&self, row: &Row) -> Result<Vec<u8>, String> {
-        let width = self.keys.len();
+    fn write_object(&self, row: &Row, out: &mut Vec<u8>) -> Result<(), Box<Fault>> {
+        let (width, start) = (self.keys.len(), out.len());
         // A workbook leaves out empty cells. A line of text that is short has lost something.
         let is_short = row.written.is_some() && row.ends.len() < width;
-        if is_short || (row.ends.len() > width && row.extent() > width) {
+        if let Some(fault) = &row.fault {
+            return Err(fault.clone());
+        } else if is_short || (row.ends.len() > width && row.extent() > width) {
             let count = if is_short { row.ends.len() } else { row.extent() };
-            return Err(format!("the row has {count} cells, and the header {width}"));
+            return Err(Fault::new(
+                "bad_row",
+                format!("the row has {count} cells, and the header {width}"),
+            )
+            .into());
         }
-        let mut object = Vec::with_capacity(
-            row.text.len() + self.keys.iter().map(|(key, _)| key.len() + 3).sum::<usize>() + 2,
-        );
+        let is_verbatim = json::needs_no_escapes(&row.text) && row.is_utf8();
         for ((key, is_named), cell) in
             self.keys.iter().zip(row.cells().chain(std::iter::repeat(&b""[..])))
         {
             if *is_named || !cell.is_empty() {
-                object.push(if object.is_empty() { b'{' } else { b',' });
-                object.extend_from_slice(key);
-                json::write(str::from_utf8(cell).map_err(|_| NOT_UTF8)?, &mut object);
+                out.push(if out.len() == start { b'{' } else { b',' });
+                out.extend_from_slice(key);
+                if is_verbatim {
+                    json::write_verbatim(cell, out);
+                } else {
+                    json::write(
+                        str::from_utf8(cell).map_err(|_| Fault::new("bad_row", NOT_UTF8))?,
+                        out,
+                    );
+                }
             }
         }
-        object.push(b'}');
-        Ok(object)
+        out.push(b'}');
+        Ok(())
     }
 }
 

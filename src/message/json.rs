@@ -205,6 +205,20 @@ pub fn write<T: serde::Serialize + ?Sized>(value: &T, out: &mut Vec<u8>) {
     _ = serde_json::to_writer(out, value);
 }
 
+/// Whether a string of these bytes is written as it stands. It has no early exit, so that it is vectorised.
+pub fn needs_no_escapes(text: &[u8]) -> bool {
+    !text
+        .iter()
+        .fold(false, |found, &byte| found | (byte < b' ') | (byte == b'"') | (byte == b'\\'))
+}
+
+/// Appends as a string what is known to be UTF-8 that [`needs_no_escapes`].
+pub fn write_verbatim(text: &[u8], out: &mut Vec<u8>) {
+    out.push(b'"');
+    out.extend_from_slice(text);
+    out.push(b'"');
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scalar<'a> {
     Null,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::store::Error;
+use crate::store::{Error, Usage};
 
 /// Keys with their new values; `None` deletes.
 pub type Writes = BTreeMap<Bytes, Option<Bytes>>;
@@ -28,6 +28,9 @@ pub trait Disk: Send {
     /// Applies all of `writes` or none, durably if `sync`. After an error the caller repeats the
     /// same call until it succeeds.
     fn write(&mut self, writes: &Writes, sync: bool) -> Result<(), Error>;
+
+    /// Hears, after a write, how much the queues now hold.
+    fn reclaim(&mut self, _live: Usage) {}
 
     /// Syncs and lets go of the storage.
     fn close(&mut self) -> Result<(), Error>;

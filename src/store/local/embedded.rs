@@ -20,7 +20,8 @@ use fjall::config::{BlockSizePolicy, FilterPolicy, PartitioningPolicy};
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
 
 use super::disk::{Disk, Pairs, Writes};
-use crate::store::Error;
+use super::reclaim::Reclaimer;
+use crate::store::{Error, Usage};
 
 const FORMAT_VERSION: u32 = 1;
 const WRITE_COUNT: &[u8] = b"w";
@@ -43,6 +44,7 @@ struct Engine {
     entries: Keyspace,
     /// All the rest, which is small and looked up at random.
     keys: Keyspace,
+    reclaimer: Reclaimer,
     database: Database,
 }
 
@@ -186,6 +188,7 @@ impl Engine {
         Ok(Self {
             entries: database.keyspace("entries", in_order)?,
             keys: database.keyspace("keys", at_random)?,
+            reclaimer: Reclaimer::default(),
             database,
         })
     }
@@ -272,6 +275,12 @@ impl Disk for Embedded {
             _ = files.synced.write_all_at(&count, 0);
         }
         Ok(())
+    }
+
+    fn reclaim(&mut self, live: Usage) {
+        if let Some(Engine { reclaimer, entries, .. }) = &mut self.engine {
+            reclaimer.consider(entries, live);
+        }
     }
 
     fn close(&mut self) -> Result<(), Error> {

@@ -5,6 +5,7 @@ mod disk;
 mod embedded;
 pub mod memory;
 mod queue;
+mod reclaim;
 mod rows;
 mod tables;
 

@@ -125,6 +125,11 @@ impl Queues {
         writes.insert(SEQUENCE.into(), Some(Bytes::copy_from_slice(&next)));
         disk.write(writes, sync)?;
         writes.clear();
+        let (len, bytes) = self
+            .totals
+            .values()
+            .fold((0, 0), |(len, bytes), usage| (len + usage.len, bytes + usage.bytes));
+        disk.reclaim(Usage { len, bytes });
         Ok(())
     }
 
