@@ -136,6 +136,23 @@ impl Session<'_> {
         found
     }
 
+    /// The [`kind`](Self::kind) of a source or a sink, whose name is often forgotten.
+    fn connector<'n>(
+        &mut self,
+        what: &str,
+        Entry { key, value: node }: &'n Entry,
+        names: &[&str],
+        beside: &[&str],
+    ) -> Option<(usize, &'n Entry)> {
+        let Text { text: name, span } = key;
+        if names.contains(&name.as_str()) && names.iter().all(|other| node.get(other).is_none()) {
+            let error =
+                Error::new(format!("`{name}` is the name of this {what}, which has no connector"));
+            return self.note(*span, Err(error.help(format!("write `NAME: {{ {name}: ... }}`"))));
+        }
+        self.kind(what, node, *span, names, beside)
+    }
+
     fn pipeline(&mut self, file: &Arc<SourceFile>, root: &Node) -> Option<Pipeline> {
         if root.is_null() {
             return self.note(Span::default(), Err(Error::new("the file is empty")));
@@ -208,12 +225,12 @@ impl Session<'_> {
     fn source(
         &mut self,
         station: Station,
-        Entry { key, value: node }: &Entry,
+        entry @ Entry { key, value: node }: &Entry,
     ) -> Option<SourceSpec> {
         let (names, compilers): (Vec<_>, Vec<_>) =
             connectors::all().filter_map(|c| Some((c.name, c.source?.0))).unzip();
         let (index, options) =
-            self.kind("source", node, key.span, &names, &[Reading::KEYS, &["paused"]].concat())?;
+            self.connector("source", entry, &names, &[Reading::KEYS, &["paused"]].concat())?;
         let reading =
             self.compiler.options::<Reading>(&node.select(|key| Reading::KEYS.contains(&key)));
         let reading = self.note(key.span, reading).unwrap_or_default();
@@ -233,13 +250,17 @@ impl Session<'_> {
         })
     }
 
-    fn sink(&mut self, station: Station, Entry { key, value: node }: &Entry) -> Option<SinkSpec> {
+    fn sink(
+        &mut self,
+        station: Station,
+        entry @ Entry { key, value: node }: &Entry,
+    ) -> Option<SinkSpec> {
         let (names, compilers): (Vec<_>, Vec<_>) =
             connectors::all().filter_map(|c| Some((c.name, c.sink?.0))).unzip();
         let takes_dead_letters = station.step() == DEAD_LETTER;
         let routing: &[&str] = if takes_dead_letters { &["stages"] } else { &["when", "stages"] };
         let (index, options) =
-            self.kind("sink", node, key.span, &names, &[routing, DeliveryOptions::KEYS].concat())?;
+            self.connector("sink", entry, &names, &[routing, DeliveryOptions::KEYS].concat())?;
         let condition = self.condition(node);
         let when =
             node.get("when").map(|when| when.get("file").or(when.get("source")).unwrap_or(when));

@@ -26,7 +26,9 @@ expect.set_options(timeout=PATIENCE * 1000)
 def browser():
     path = subprocess.run([ROOT / "tests/browser"], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--no-proxy-server", "--disable-background-networking"])
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--no-proxy-server", "--disable-background-networking"]
+        )
 
 
 @pytest.fixture

@@ -24,4 +24,6 @@ def test_the_kubernetes_example_runs_and_follows_its_config_map(project, monkeyp
     for probe in ["livenessProbe", "readinessProbe"]:
         assert fetch(project.admin + container[probe]["httpGet"]["path"])
     publish("..2", pipeline.replace("  shop:", "  renamed:"))
-    eventually(lambda: json.loads(fetch(f"{project.admin}/api/status"))["pipelines"][0]["sinks"][0]["name"] == "renamed")
+    eventually(
+        lambda: json.loads(fetch(f"{project.admin}/api/status"))["pipelines"][0]["sinks"][0]["name"] == "renamed"
+    )

@@ -55,3 +55,32 @@ fn merge_until_within(entries: &Keyspace, allowance: &AtomicU64) -> fjall::Resul
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use fjall::{Database, KeyspaceCreateOptions};
+
+    use super::*;
+
+    #[test]
+    fn what_was_removed_leaves_the_disk_and_the_rest_stays() {
+        const VALUE: u64 = 1 << 20;
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::builder(folder.path()).open().unwrap();
+        let entries = database.keyspace("entries", KeyspaceCreateOptions::default).unwrap();
+        let mut value = vec![0; VALUE as usize];
+        fastrand::Rng::with_seed(1).fill(&mut value);
+        (0..100_u8).for_each(|key| entries.insert([key], &value[..]).unwrap());
+        entries.rotate_memtable_and_wait().unwrap();
+
+        let mut reclaimer = Reclaimer::default();
+        reclaimer.consider(&entries, Usage { len: 100, bytes: 100 * VALUE });
+        assert!(reclaimer.merging.is_none());
+
+        (1..100_u8).for_each(|key| entries.remove([key]).unwrap());
+        reclaimer.consider(&entries, Usage { len: 1, bytes: VALUE });
+        reclaimer.merging.unwrap().join().unwrap();
+        assert!(entries.disk_space() < 2 * VALUE);
+        assert_eq!(*entries.get([0]).unwrap().unwrap(), *value);
+    }
+}
