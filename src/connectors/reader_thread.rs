@@ -1,6 +1,7 @@
 //! Blocking reads, on a thread that stays a few batches ahead of its source.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
@@ -29,9 +30,10 @@ impl ReaderThread {
         let runtime = Handle::current();
         std::thread::spawn(move || {
             let mut read = open();
-            // The place is reserved first, so that what has been read is never stuck on this thread.
+            // The place is reserved first, so that a finished batch never waits on this thread.
             while let Ok(place) = runtime.block_on(sender.reserve()) {
-                match read() {
+                let crashed = |_| Some(Err("an internal error while reading".into()));
+                match catch_unwind(AssertUnwindSafe(&mut read)).unwrap_or_else(crashed) {
                     Some(Ok(batch)) if batch.is_empty() => {}
                     Some(Ok(batch)) => place.send(Ok(batch)),
                     Some(failure) => return place.send(failure),

@@ -24,7 +24,8 @@ pub static STDOUT_CLOSED: LazyLock<CancellationToken> = LazyLock::new(Cancellati
 static STDIN_TAKEN: AtomicBool = AtomicBool::new(false);
 
 /// Reads records from standard input. A pipe cannot repeat itself, so a crash loses what was read and
-/// is not yet safe; a clean stop loses no whole line that was read.
+/// is not yet safe. A clean stop keeps the lines that it had read when it began, except in the first 64 KiB of a
+/// table, which are held back to find its header.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StdinOptions {}

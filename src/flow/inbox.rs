@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_millis(25);
 const RECHECK: Duration = Duration::from_millis(250);
 /// Steps run on the task that answers callers. If they were slow, all queue for this many times as long.
 const DETOUR: u32 = 100;
+const MAX_DETOUR: Duration = Duration::from_secs(60);
 /// A message whose copy has been stored is in no pump's budget, so this is what bounds them.
 const MAX_BYTES_AHEAD: usize = 2 * MIB;
 
@@ -73,7 +74,8 @@ impl Node for Inbox {
             let began = Instant::now();
             self.next.push(direct);
             if began.elapsed() > PATIENCE {
-                self.shortcut.state.lock().closed_until = Some(began + began.elapsed() * DETOUR);
+                self.shortcut.state.lock().closed_until =
+                    Some(began + MAX_DETOUR.min(began.elapsed() * DETOUR));
             }
         }
         self.hold.put(batch.into_iter().map(Placed::in_turn).collect());

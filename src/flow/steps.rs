@@ -1,5 +1,5 @@
-//! Stages that decide on each message at once. Neighbours run as one loop and share one scan. A batch
-//! for a costly one is shared among the cores, and goes on in its old order.
+//! Stages that decide on each message at once. Neighbours run as one loop and share one scan. A large
+//! batch is shared among the cores, and goes on in its old order.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,7 +31,7 @@ pub trait Step: Send + Sync {
         false
     }
 
-    /// Whether it takes long enough to be worth sharing a batch among the cores.
+    /// Whether even a small batch is worth sharing among the cores.
     fn is_costly(&self) -> bool {
         false
     }

@@ -3,6 +3,8 @@
 
 use std::collections::VecDeque;
 
+use crate::message::Settled;
+
 #[derive(Default)]
 pub struct Watermark {
     /// Rising positions, gaps allowed, and whether each is safe. The first never is.
@@ -33,6 +35,13 @@ impl Watermark {
         while let Some((position, _)) = self.open.pop_front_if(|entry| entry.1) {
             self.reached = Some(position);
         }
+    }
+
+    pub fn settle_safe(&mut self, outcomes: &[Settled]) {
+        outcomes
+            .iter()
+            .filter(|outcome| outcome.safe)
+            .for_each(|safe| self.settle(safe.ticket.position));
     }
 
     pub fn forget_from(&mut self, position: u64) {

@@ -7,7 +7,7 @@ use std::io::{self, Read};
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder, Terminator};
 
 use super::lines::Lines;
-use super::table::{Row, Rows};
+use super::row::{self, Row, Rows};
 use super::{Reading, Record, Records};
 use crate::script::Fault;
 use crate::units::KIB;
@@ -147,8 +147,7 @@ type Cells = (Vec<u8>, Vec<usize>);
 
 /// The parser forgives anything, and would take a later row's opening quote for this one's closing one.
 fn is_strictly_quoted(written: &[u8], (text, ends): &Cells) -> bool {
-    let cells = ends.iter().scan(0, |start, &end| Some(&text[std::mem::replace(start, end)..end]));
-    cells.filter(|cell| cell.contains(&b'\n')).all(|cell| {
+    row::cells(text, ends).filter(|cell| cell.contains(&b'\n')).all(|cell| {
         let escaped = cell.split(|&byte| byte == b'"').collect::<Vec<_>>().join(&b"\"\""[..]);
         memchr::memmem::find(written, &[b"\"", &escaped[..], b"\""].concat()).is_some()
     })

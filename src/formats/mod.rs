@@ -1,7 +1,9 @@
 //! Cuts a stream of bytes into records, in bounded memory.
 
 mod csv;
+mod header;
 mod lines;
+mod row;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -6,15 +6,15 @@ use std::sync::mpsc;
 
 use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
 
-use super::table::{Input, Row, Rows};
+use super::row::{MAX_COLUMNS, Row, Rows};
+use super::table::Input;
 use crate::script::Fault;
 use crate::units::MIB;
 
 /// A workbook's table of strings is read into memory whole.
 const MAX_PART: u64 = 128 * MIB as u64;
 const MAX_SHEETS: u64 = 4096 * MIB as u64;
-const MAX_COLUMN: u32 = 16_384;
-const BATCH_BYTES: usize = MIB / 4;
+const BATCH_BYTES: usize = MIB / 2;
 /// Excel keeps this many, and shows nothing of the rest.
 const SIGNIFICANT_DIGITS: usize = 15;
 
@@ -57,22 +57,21 @@ fn read(
         .iter()
         .map(|style| style.number_format.as_ref().map_or(0, |format| padding(&format.format_code)))
         .collect();
-    let (mut rows, mut bytes) = (Vec::<Row>::new(), 0);
+    // Each row is written out as wide as the header, however few cells it has.
+    let (mut rows, mut widest) = (Vec::<Row>::new(), 0);
     while let Some((cell, style)) = cells.next_cell_with_style_id().map_err(damaged)? {
         let ((row, column), value) = (cell.get_position(), cell.get_value());
-        if *value == DataRef::Empty || column >= MAX_COLUMN {
+        if *value == DataRef::Empty || column as usize >= MAX_COLUMNS {
             continue;
         }
         let line = u64::from(row) + 1;
         if rows.last().is_none_or(|last| last.line != line) {
-            if bytes >= BATCH_BYTES && !emit(std::mem::take(&mut rows)) {
+            if rows.len() * widest >= BATCH_BYTES && !emit(std::mem::take(&mut rows)) {
                 return Ok(());
             }
-            bytes = if rows.is_empty() { 0 } else { bytes };
             rows.push(Row { line, ..Row::default() });
         }
         let Some(row) = rows.last_mut() else { continue };
-        let before = row.text.len() + row.ends.len() * size_of::<usize>();
         row.ends.resize(row.ends.len().max(column as usize), row.text.len());
         match text(value, paddings.get(style).copied().unwrap_or(0)) {
             Ok(text) => row.text.extend_from_slice(text.as_bytes()),
@@ -82,7 +81,7 @@ fn read(
             }
         }
         row.ends.push(row.text.len());
-        bytes += row.text.len() + row.ends.len() * size_of::<usize>() - before;
+        widest = widest.max(row.text.len() + row.ends.len() * size_of::<usize>());
     }
     emit(rows);
     Ok(())

@@ -20,6 +20,7 @@ pub use meta::{Death, Fact, Meta, Origin, Share, Station};
 pub use record::View;
 
 use crate::clock::Time;
+use crate::units::KIB;
 
 /// Written to the store as it stands: a change here is a new format version.
 ///
@@ -96,12 +97,15 @@ impl Message {
 
     /// A message made from this one. It keeps the key, the headers, `ctx` and most of `meta`.
     pub fn child(&self, payload: Bytes, origin: &Arc<Origin>, position: u64) -> Self {
+        // Past another RabbitMQ queue, this would make all the children one message.
+        let mut headers = self.headers.clone();
+        headers.retain(|name| name != "message_id");
         Self(Box::new(Contents {
             payload: Some(payload),
             arrived: None,
             format: origin.format,
             key: self.key.clone(),
-            headers: self.headers.clone(),
+            headers,
             ctx: self.ctx.clone(),
             meta: Meta {
                 origin: Arc::clone(origin),
@@ -148,7 +152,8 @@ impl Message {
     /// the whole buffer alive.
     pub fn detach(&mut self) {
         for part in [&mut self.0.payload, &mut self.0.arrived].into_iter().flatten() {
-            if !part.is_unique() {
+            // The last slice of a buffer is unique too.
+            if !part.is_unique() || part.len() < 64 * KIB {
                 *part = Bytes::copy_from_slice(part);
             }
         }

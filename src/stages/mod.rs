@@ -49,7 +49,7 @@ pub struct StageEntry {
 
 /// The doc comments of the options are what editors and `docs/stages.md` show.
 trait StageOptions: DeserializeOwned + JsonSchema {
-    /// Checks all that can be checked without I/O.
+    /// Checks all that can be checked without connecting.
     fn compile(self, compiler: &Compiler<'_>) -> Result<StageKind, Error>;
 }
 

@@ -47,6 +47,8 @@ async fn status_says_why_nothing_moves_and_shows_no_secret() {
     project.write("in.jsonl", numbered_lines(0..100));
     let process = project.start().await;
     process.shows("p/out", "state", "down").await;
+    let ready = client().get(format!("{}/readyz", process.admin)).send().await.unwrap();
+    assert_eq!(ready.status(), 200);
     process.ask("pause p/in").await;
     let status = process.ask("status").await;
     for expected in ["! p/in is paused", "! p/out is down since 20", "Connection refused"] {

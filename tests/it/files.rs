@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use tokio::io::AsyncWriteExt;
 
-use crate::support::{Humpyard, Project, Service, json_lines, numbered_lines, sorted_ids};
+use crate::support::{Humpyard, Project, Service, json_lines, numbered_lines, sorted_ids, until};
 
 const FILE_SOURCE: &str = "sources: { in: { file: { path: 'in*.jsonl' } } }\n";
 const FILE_SINK: &str = "sinks: { out: { file: { path: out.jsonl } } }\n";
@@ -113,6 +113,27 @@ async fn an_interrupted_run_resumes_and_a_finished_one_starts_afresh() {
     assert_eq!(sorted_ids(&service.accepted()), Vec::from_iter(0..500));
     project.run(0).await;
     assert_eq!(service.count(), 1000);
+}
+
+#[tokio::test]
+async fn small_files_that_are_read_together_each_keep_their_own_position() {
+    let service = Service::ok();
+    let project = Project::of(&format!(
+        "sources: {{ in: {{ file: {{ path: 'in-*', follow: true }} }} }}\nsinks: {{ out: {{ http: {{ url: '{}' }} }} }}",
+        service.url()
+    ));
+    (0..20).for_each(|file| {
+        project.write(&format!("in-{file}"), numbered_lines(5 * file..5 * file + 5));
+    });
+    let mut process = project.start().await;
+    process.shows("p/out", "passed", 100).await;
+    process.stop().await;
+
+    project.write("in-last", numbered_lines(100..101));
+    let mut process = project.start().await;
+    until("the last arrives", async || sorted_ids(&service.accepted()).contains(&100)).await;
+    process.stop().await;
+    assert_eq!(service.count(), 101);
 }
 
 #[tokio::test]

@@ -365,7 +365,7 @@ async fn a_stop_with_the_broker_and_the_sink_down_ends_in_time_and_loses_nothing
     process.shows("p/out", "state", "down").await;
     services(&["kill", "kafka"]).await;
     process.signal("TERM").await;
-    let ended = tokio::time::timeout(Duration::from_secs(25), process.exit_code()).await;
+    let ended = tokio::time::timeout(Duration::from_secs(21), process.exit_code()).await;
     services(&["restart", "kafka"]).await;
     assert_eq!(ended, Ok(Some(0)));
     service.come_up();

@@ -290,3 +290,15 @@ stages: [delay: {{ for: 100ms }}, throttle: {{ rate: 50/s }}]\n{}",
         assert_ne!(node.part("p/out").await["passed"], 0, "each node does some of the work");
     }
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_store_over_tls_needs_its_authority() {
+    let _servers = share_servers().await;
+    let url = format!("{}&sslmode=require", new_store().await);
+    let trusting = format!("{url}&sslrootcert={}/ca.pem", services(&["get", "tls"]).await);
+    let listed = async |url: &str| Project::new().exec(&format!("held list --store {url}")).await;
+    assert_eq!(listed(&trusting).await.code, Some(0));
+    let refused = listed(&url).await;
+    assert!(refused.stderr.contains("certificate"), "{}", refused.stderr);
+}

@@ -157,8 +157,27 @@ async fn headers_and_properties_keep_their_types_from_queue_to_queue() {
     assert_eq!(&headers, table.inner());
 }
 
-/// The plugin is not in the packaged broker, so this shows our side only: a delayed message is sent
-/// once, with a numeric `x-delay`, and not as mandatory, which the plugin would answer with a return.
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn a_key_passes_through_a_queue_and_each_child_has_an_id_of_its_own() {
+    let (_servers, mut rabbit) = (share_servers().await, Rabbit::new());
+    let (from, to) = (rabbit.queue(json!({})).await, rabbit.queue(json!({})).await);
+    let project = Project::of(&format!(
+        "{}stages:\n  - split: '[meta.priority, meta.routing_key]'\n  - script: key += \"!\"\n{}",
+        source(&from, ""),
+        sink(&format!("routing_key: {to}"), "")
+    ));
+    let _process = project.start().await;
+    let properties = json!({ "priority": 3, "message_id": "m", "headers": { "message-key": "k" } });
+    rabbit.send_with(&from, numbered(0..1), properties).await;
+    let children = rabbit.drain(&to, 2).await;
+    for (child, body) in children.iter().zip([json!(3), json!(from)]) {
+        assert_eq!(child["body"], body.to_string());
+        assert_eq!(child["headers"], json!({ "message-key": "k!" }));
+    }
+    assert_ne!(children[0]["message_id"], children[1]["message_id"]);
+}
+
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn a_stream_is_refused() {
@@ -175,6 +194,8 @@ async fn a_stream_is_refused() {
     assert_eq!(process.exit_code().await, Some(1));
 }
 
+/// The plugin is not in the packaged broker, so this shows our side only: a delayed message is sent
+/// once, with a numeric `x-delay`, and not as mandatory, which the plugin would answer with a return.
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn only_a_message_that_an_exchange_may_delay_is_not_mandatory() {

@@ -123,3 +123,18 @@ async fn messages_waiting_on_a_dead_url_reach_the_corrected_one_in_order() {
     assert_eq!(process.exit_code().await, Some(0));
     assert!(live.accepted().iter().map(|body| body["id"].as_u64().unwrap()).eq(0..100));
 }
+
+#[tokio::test]
+async fn a_hangup_reads_settings_from_files_again_and_a_script_can_log() {
+    let project = Project::of(
+        "sources: { in: { file: { path: in.jsonl, follow: true } } }\nstages: [script: log(body.note)]\nsinks: { out: { file: { path: '${file:name}' } } }",
+    );
+    project.write("name", "first.jsonl");
+    let process = project.start().await;
+    project.write("name", "second.jsonl");
+    process.signal("HUP").await;
+    process.logged("reloaded", 1).await;
+    project.append("in.jsonl", "{\"note\":\"seen\"}\n");
+    project.lines("second.jsonl", 1).await;
+    process.logged("seen", 1).await;
+}

@@ -84,12 +84,12 @@ impl Source for FileSource {
             })
         };
         let arrivals = self.thread.get_or_insert_with(start).next(limit).await?;
-        // A batch is all from one file.
-        if let Some(batch @ [first, ..]) = arrivals.as_deref() {
+        let batch = arrivals.as_deref().unwrap_or_default();
+        for run in batch.chunk_by(|a, b| a.ticket.stream == b.ticket.stream) {
             let bookmark =
-                || (scan::bookmark(&self.setup, &first.message.meta.origin), Watermark::default());
-            let (_, watermark) = self.files.entry(first.ticket.stream).or_insert_with(bookmark);
-            batch.iter().for_each(|arrival| watermark.track(arrival.ticket.position));
+                || (scan::bookmark(&self.setup, &run[0].message.meta.origin), Watermark::default());
+            let (_, watermark) = self.files.entry(run[0].ticket.stream).or_insert_with(bookmark);
+            run.iter().for_each(|arrival| watermark.track(arrival.ticket.position));
         }
         Ok(arrivals)
     }
@@ -98,9 +98,7 @@ impl Source for FileSource {
         for run in outcomes.chunk_by(|a, b| a.ticket.stream == b.ticket.stream) {
             let stream = run[0].ticket.stream;
             let Some((bookmark, watermark)) = self.files.get_mut(&stream) else { continue };
-            run.iter()
-                .filter(|outcome| outcome.safe)
-                .for_each(|safe| watermark.settle(safe.ticket.position));
+            watermark.settle_safe(run);
             if let Some(line) = watermark.reached() {
                 self.setup.context.bookmarks.set(bookmark, line);
             }

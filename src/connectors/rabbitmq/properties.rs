@@ -29,6 +29,8 @@ const TEXT_PROPERTIES: &[(&str, Getter, Setter)] = &[
     ("app_id", BasicProperties::app_id, BasicProperties::with_app_id),
 ];
 const TIMESTAMP: &str = "timestamp";
+/// AMQP has no place of its own for a message's key.
+pub const KEY_HEADER: &str = "message-key";
 
 /// Marks a header that was a property, and so becomes one again.
 const WAS_PROPERTY: Bytes = Bytes::new();

@@ -31,6 +31,7 @@ const DEPTH_POLL: Duration = Duration::from_millis(20);
 const MAX_MILLIS: u64 = 315_360_000_000;
 
 /// Publishes persistent, mandatory and confirmed, with `meta.id` as the `message_id` unless there is one.
+/// The `key` goes as the header `message-key`.
 /// An unroutable message is a failed delivery. From queue to queue, properties and headers keep their
 /// types.
 ///
@@ -250,6 +251,9 @@ impl RabbitSink {
         scanner: &mut Scanner,
     ) -> Result<Publication<'a>, Verdict> {
         let mut headers = std::borrow::Cow::Borrowed(&message.headers);
+        if let Some(key) = &message.key {
+            headers.to_mut().set(properties::KEY_HEADER, &key[..]);
+        }
         for (name, template) in &self.headers {
             if name == DELAY_HEADER {
                 let millis =

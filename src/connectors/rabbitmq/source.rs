@@ -32,7 +32,7 @@ const DEFAULT_PREFETCH: u16 = 256;
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Consumes a queue, and acknowledges each message once it is safe. It sets `meta.priority`. Properties
-/// such as `correlation_id` become headers of those names.
+/// such as `correlation_id` become headers of those names, and the header `message-key` becomes the `key`.
 ///
 /// A stream is refused. A quorum queue by default drops a message that has been returned 20 times, as by
 /// 20 lost connections: give it a dead-letter exchange.
@@ -286,6 +286,8 @@ fn arrival(delivery: Delivery, session: i64, setup: &SourceSetup) -> Arrival {
     let mut message =
         Message::new(Some(delivery.data.into()), origin.into(), 0, setup.context.clock.now());
     message.headers = properties::to_headers(&delivery.properties);
+    message.key = message.headers.get(properties::KEY_HEADER).map(|key| key.to_vec().into());
+    message.headers.retain(|name| name != properties::KEY_HEADER);
     message.meta.priority = Some(delivery.properties.priority().unwrap_or(0).into());
     Arrival::new(message, Ticket { stream: session, position: delivery.delivery_tag })
 }
