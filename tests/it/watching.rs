@@ -2,24 +2,13 @@
 
 use std::process::Stdio;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::support::brokers::{Kafka, numbered, share_servers, variable};
-use crate::support::{Humpyard, Project, client, json_lines, numbered_lines, unique};
+use crate::support::{Project, client, json_lines, numbered_lines, unique};
 
 const SOURCE: &str = "sources: { in: { file: { path: in.jsonl, follow: true } } }";
-
-async fn get(process: &Humpyard, path: &str) -> Value {
-    client()
-        .get(format!("{}/api/{path}", process.admin))
-        .send()
-        .await
-        .unwrap()
-        .json()
-        .await
-        .unwrap()
-}
 
 #[tokio::test]
 async fn a_tap_shows_what_meets_its_condition_and_no_secret() {
@@ -119,7 +108,7 @@ sinks:
     process.ask("pause p/slow").await;
     project.write("in.jsonl", numbered_lines(0..30_000));
     let is_all = async || {
-        Some(get(&process, "overview?pipeline=p").await)
+        Some(process.api("overview?pipeline=p").await)
             .filter(|all| all["by_reason"] == json!({ "delay": 5, "priority": 29_995 }))
     };
     let overview = crate::support::eventually("all are held", is_all).await;

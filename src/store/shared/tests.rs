@@ -117,8 +117,8 @@ async fn transactions_count_exactly_across_nodes_and_cut_connections() {
         });
         counting.await.unwrap()
     };
-    let node = async |cuts: bool| {
-        let (store, mut seen) = (database.join().await, Vec::new());
+    let node = async |(store, cuts): (Store, bool)| {
+        let mut seen = Vec::new();
         for round in 0..EACH {
             seen.push(count(&store).await);
             if cuts && round % 10 == 0 {
@@ -127,7 +127,13 @@ async fn transactions_count_exactly_across_nodes_and_cut_connections() {
         }
         seen
     };
-    let mut seen = futures_util::future::join_all([true, false, false].map(node)).await.concat();
+    // All join first, since a node that is cut off while it starts gives up.
+    let nodes = [
+        (database.join().await, true),
+        (database.join().await, false),
+        (database.join().await, false),
+    ];
+    let mut seen = futures_util::future::join_all(nodes.map(node)).await.concat();
     seen.sort_unstable();
     assert!(seen.into_iter().eq(0..3 * EACH as i64));
 }

@@ -207,15 +207,13 @@ impl Humpyard {
             .to_owned()
     }
 
+    pub async fn api(&self, path: &str) -> Value {
+        let reply = client().get(format!("{}/api/{path}", self.admin)).send().await.unwrap();
+        reply.json().await.unwrap()
+    }
+
     pub async fn status(&self) -> Value {
-        client()
-            .get(format!("{}/api/status", self.admin))
-            .send()
-            .await
-            .unwrap()
-            .json()
-            .await
-            .unwrap()
+        self.api("status").await
     }
 
     /// The status of the source, stage or sink at `pipeline/name`.
