@@ -50,10 +50,7 @@ pub async fn of_held(context: &Context, selector: &Selector) -> Result<Overview,
         let (mut walk, mut read, mut bytes) =
             (Walk::new(store, |queue: &QueueId| queue == owner), 0, 0);
         let mut effort = 0;
-        while effort < MAX_READ / queues.len()
-            && bytes < MAX_BYTES_READ / queues.len()
-            && let Some((_, entries)) = walk.page(PAGE).await?
-        {
+        while let Some((_, entries)) = walk.page(PAGE).await? {
             // A lane of one message costs as much to fetch as many messages of one lane.
             effort += entries.len().max(PAGE / 16);
             read += entries.len() as u64;
@@ -66,8 +63,11 @@ pub async fn of_held(context: &Context, selector: &Selector) -> Result<Overview,
                     due[HORIZONS.partition_point(|&(_, reach)| reach < left)] += 1;
                 }
             }
+            if effort >= MAX_READ / queues.len() || bytes >= MAX_BYTES_READ / queues.len() {
+                uncounted += usage.len.saturating_sub(read);
+                break;
+            }
         }
-        uncounted += usage.len.saturating_sub(read);
     }
     let by_due =
         HORIZONS.iter().zip(due).map(|((name, _), count)| ((*name).to_owned(), count)).collect();
