@@ -121,7 +121,7 @@ async fn one_at_a_time() {
             "  one HTTP request at a time, on {name}: {:.2?} each",
             began.elapsed() / REQUESTS as u32
         );
-        process.shows("p/out", "passed", REQUESTS).await;
+        process.shows("p/out", "discarded", serde_json::json!({ "discarded": REQUESTS })).await;
         process.stop().await;
     }
 }

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fjall::compaction::Leveled;
 use fjall::config::{BlockSizePolicy, FilterPolicy, PartitioningPolicy};
-use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
+use fjall::{AbstractTree, Database, Keyspace, KeyspaceCreateOptions, PersistMode};
 
 use super::disk::{Disk, Pairs, Writes};
 use super::reclaim::Reclaimer;
@@ -25,6 +25,7 @@ use crate::store::{Error, Usage};
 
 const FORMAT_VERSION: u32 = 1;
 const WRITE_COUNT: &[u8] = b"w";
+const MEMTABLE_SIZE: u64 = 8 << 20;
 
 pub struct Embedded {
     folder: PathBuf,
@@ -173,7 +174,7 @@ impl Engine {
         // A whole file's filter or index can be too large for the cache, and is then read for every lookup.
         let options = || {
             KeyspaceCreateOptions::default()
-                .max_memtable_size(8 << 20)
+                .max_memtable_size(MEMTABLE_SIZE)
                 .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
                 .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
         };
@@ -191,6 +192,14 @@ impl Engine {
             reclaimer: Reclaimer::default(),
             database,
         })
+    }
+
+    /// Left to itself, `fjall` queues a request for this with every write until its worker gets to one. During a
+    /// long merge the memtable then grows without bound, and if the queue fills, the worker deadlocks on it.
+    fn seal_full_memtables(&self) -> fjall::Result<()> {
+        let is_full = |keyspace: &&Keyspace| keyspace.tree.active_memtable().size() > MEMTABLE_SIZE;
+        let mut full = [&self.entries, &self.keys].into_iter().filter(is_full);
+        full.try_for_each(|keyspace| keyspace.rotate_memtable().map(drop))
     }
 
     fn keyspace(&self, key: &[u8]) -> &Keyspace {
@@ -267,7 +276,10 @@ impl Disk for Embedded {
             }
         }
         batch.insert(&engine.keys, WRITE_COUNT, count.as_slice());
-        batch.commit().map_err(|error| self.classify(&error))?;
+        batch
+            .commit()
+            .and_then(|()| engine.seal_full_memtables())
+            .map_err(|error| self.classify(&error))?;
         self.engine = Some(engine);
         self.write_count += 1;
         if let Some(files) = self.files.as_ref().filter(|_| sync) {
@@ -287,5 +299,25 @@ impl Disk for Embedded {
         let synced = self.engine.take().map(|engine| engine.database.persist(PersistMode::SyncAll));
         self.files = None;
         synced.transpose().map(drop).map_err(|error| self.classify(&error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_write_leaves_a_memtable_over_its_size() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut disk = Embedded::open(folder.path()).unwrap();
+        disk.create().unwrap();
+        let mut value = vec![0; 1 << 20];
+        fastrand::Rng::with_seed(1).fill(&mut value);
+        for number in 0..50 {
+            let key = vec![super::super::queue::ENTRY, number];
+            disk.write(&[(key.into(), Some(value.clone().into()))].into(), false).unwrap();
+            let entries = &disk.engine.as_ref().unwrap().entries;
+            assert!(entries.tree.active_memtable().size() <= MEMTABLE_SIZE);
+        }
     }
 }
