@@ -1,5 +1,5 @@
-//! Stages that decide on each message at once. Neighbours run as one loop and share one scan. A large
-//! batch is shared among the cores, and goes on in its old order.
+//! Stages that decide on each message at once. Neighbours run as one loop and share one scan. A batch
+//! for a costly one is shared among the cores, and goes on in its old order.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,9 +16,8 @@ use crate::message::json::Scanner;
 use crate::message::{Envelope, Message};
 use crate::script::{Fault, Stop};
 
-/// The smallest batches that are worth waking another core for: with a costly step, and without.
-const MIN_COSTLY_BATCH: usize = 64;
-const MIN_CHEAP_BATCH: usize = 512;
+/// The smallest that is worth waking another core for.
+const MIN_SHARED_BATCH: usize = 64;
 
 /// An error says which step stopped the message.
 type Outcome = Result<(), (usize, Stop)>;
@@ -31,7 +30,8 @@ pub trait Step: Send + Sync {
         false
     }
 
-    /// Whether even a small batch is worth sharing among the cores.
+    /// Whether it takes long enough to be worth sharing a batch among the cores. For a lowered script, moving
+    /// the messages between the cores' caches costs more than it saves.
     fn is_costly(&self) -> bool {
         false
     }
@@ -108,8 +108,8 @@ impl Steps {
             matches!(slot.outlet.context.clock, Clock::System)
                 && !slot.outlet.counters.is_observed()
         };
-        let is_costly = self.slots.iter().any(|slot| slot.step.is_costly());
-        batch.len() >= if is_costly { MIN_COSTLY_BATCH } else { MIN_CHEAP_BATCH }
+        batch.len() >= MIN_SHARED_BATCH
+            && self.slots.iter().any(|slot| slot.step.is_costly())
             && self.slots.iter().all(is_plain)
             && rayon::current_num_threads() > 1
     }

@@ -17,6 +17,8 @@ pub struct Lines<R> {
     /// The unfinished line, then zeroes to read into.
     buffer: BytesMut,
     filled: usize,
+    /// Starts small, since each line keeps its buffer alive, and the input may be one short payload.
+    chunk: usize,
     line: u64,
     /// The start of an oversized line whose rest is being thrown away.
     oversized: Option<Bytes>,
@@ -32,6 +34,7 @@ impl<R: Read> Lines<R> {
             max_size,
             buffer: BytesMut::new(),
             filled: 0,
+            chunk: KIB / 4,
             line: 0,
             oversized: None,
             ended: false,
@@ -76,8 +79,9 @@ impl<R: Read + Send> Records for Lines<R> {
         if self.ended {
             return Ok(None);
         }
-        if self.buffer.len() - self.filled < 4 * KIB {
-            self.buffer.resize(self.filled + CHUNK, 0);
+        if self.buffer.len() - self.filled < self.chunk / 16 {
+            self.chunk = CHUNK.min(4 * self.chunk);
+            self.buffer.resize(self.filled + self.chunk, 0);
         }
         let searched = self.filled;
         self.filled += self.input.read(&mut self.buffer[searched..])?;

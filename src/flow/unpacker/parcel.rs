@@ -1,4 +1,4 @@
-//! Reads one parcel's records. All of it may block.
+//! Reads one parcel's records. Unless the parcel is quick, that may block.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,6 +10,7 @@ use crate::flow::{Arrival, Context, jobs, upload};
 use crate::formats::{Reading, Record, Records};
 use crate::message::{Format, Message, Origin, Share, Ticket};
 use crate::store::{self, Holder, QueueId, Rank};
+use crate::units::KIB;
 
 const READ_AHEAD: usize = 256;
 
@@ -56,6 +57,16 @@ impl Parcel {
 
     pub fn is_exhausted(&self) -> bool {
         self.unread.is_empty() && matches!(self.progress, Progress::Ended)
+    }
+
+    /// Whether reading it neither waits for anything nor takes as long as a change of threads.
+    pub fn is_quick(&self, store: &store::Store) -> bool {
+        let is_in_memory = self.upload().is_none() && self.message.meta.download().is_none();
+        let payload = self.message.bytes();
+        is_in_memory
+            && !store.is_shared()
+            && payload.len() <= 16 * KIB
+            && !self.reading.format.is_table()
     }
 
     fn upload(&self) -> Option<u64> {
@@ -105,8 +116,12 @@ impl Parcel {
             self.progress = Progress::Ended;
         }
         if matches!(self.progress, Progress::Unopened) {
-            let stored = context.bookmarks.fetch(&context.store, &self.bookmark);
-            let stored = Handle::current().block_on(stored).map_err(io::Error::other)?;
+            let stored = if context.store.is_shared() {
+                let fetching = context.bookmarks.fetch(&context.store, &self.bookmark);
+                Handle::current().block_on(fetching).map_err(io::Error::other)?
+            } else {
+                context.bookmarks.get(&self.bookmark)
+            };
             self.safe_up_to = self.safe_up_to.max(stored);
             self.count(context)?;
             self.progress = Progress::Reading(self.records(&context.store));

@@ -159,16 +159,22 @@ impl Parcels {
         );
         let Some(message) = message else { return };
         let parcel = Parcel::new(&self.queue, rank, message, self.reading.load_full());
-        self.read_off_the_executor(Box::new(parcel));
+        self.read_on(Box::new(parcel));
     }
 
-    fn read_off_the_executor(&mut self, mut parcel: Box<Parcel>) {
+    fn read_on(&mut self, mut parcel: Box<Parcel>) {
         let (context, queue) = (Arc::clone(&self.context), self.queue.clone());
-        let reading = tokio::task::spawn_blocking(move || {
+        let is_quick = parcel.is_quick(&context.store);
+        let read = move || {
             let outcome = parcel.read_on(&context, &queue);
             Turn::Read(parcel, outcome)
+        };
+        self.turn = Some(if is_quick {
+            Box::pin(std::future::ready(Ok(read())))
+        } else {
+            let reading = tokio::task::spawn_blocking(read);
+            Box::pin(async { reading.await.map_err(|error| error.to_string()) })
         });
-        self.turn = Some(Box::pin(async { reading.await.map_err(|error| error.to_string()) }));
     }
 
     /// `None` if the parcel has nothing ready.
@@ -180,7 +186,7 @@ impl Parcels {
             unsettled.is_read = true;
             self.note_progress(sequence);
         } else if arrivals.is_empty() {
-            self.read_off_the_executor(parcel);
+            self.read_on(parcel);
         } else {
             self.open.push_back(parcel);
         }

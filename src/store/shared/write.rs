@@ -9,16 +9,20 @@ use futures_util::future::{try_join, try_join_all};
 use super::schema::{self, Wide, address};
 use super::sketch::{Known, Sheet, Sketch};
 use super::{Effects, Shared, Trouble, affinity, read};
+use crate::store::sequence::SLOTS;
 use crate::store::transaction::Transaction;
 use crate::store::{Kind, QueueId, Rank, Tables};
 
-/// Each row is found by a subquery of its own. Left to join, the planner trusts statistics that a
-/// queue outgrows in a second.
+/// The ranks `$3`, which lie in the runs from `$4` to `$5`. Each run is found by a subquery of its own: left to
+/// join, the planner trusts statistics that a queue outgrows in a second. `IS TRUE` keeps it from joining.
 const DELETE: &str = "
     WITH gone AS (
         DELETE FROM humpyard_entries WHERE ctid = ANY (ARRAY(
-            SELECT (SELECT ctid FROM humpyard_entries WHERE queue = $1 AND lane = $2 AND rank = wanted)
-            FROM unnest($3::uuid[]) wanted))
+            SELECT unnest(ARRAY(
+                SELECT ctid FROM humpyard_entries
+                WHERE queue = $1 AND lane = $2 AND rank BETWEEN first AND last
+                    AND (rank IN (SELECT unnest($3::uuid[]))) IS TRUE))
+            FROM unnest($4::uuid[], $5::uuid[]) AS run (first, last)))
         RETURNING octet_length(value) + coalesce(octet_length(unique_key), 0) AS size)
     SELECT count(*), coalesce(sum(size), 0) FROM gone";
 const CLEAR: &str = "
@@ -76,7 +80,10 @@ impl Shared {
         db: &Object,
         transactions: &mut [Box<dyn Transaction>],
     ) -> Result<Option<Effects>, Trouble> {
-        let (mut known, mut begin) = (BTreeMap::new(), "BEGIN;");
+        let needs_sync = transactions.iter().any(|transaction| transaction.needs_sync());
+        let mut begin =
+            if needs_sync { "BEGIN;" } else { "BEGIN; SET LOCAL synchronous_commit = off;" };
+        let mut known = BTreeMap::new();
         let (mut sheets, values) = loop {
             let (sheets, values) = self.sketch(&known, transactions)?;
             let missed = Vec::from_iter(sheets.iter().filter(|(_, sheet)| sheet.has_missed()));
@@ -157,11 +164,12 @@ impl Shared {
         let (delete, clear) = (db.prepare_cached(DELETE).await?, db.prepare_cached(CLEAR).await?);
         let shrink = async |queue, sheet: &Sheet| {
             let (id, lane) = address(queue);
-            let ranks = Vec::from_iter(sheet.deleted.iter().copied().map(Wide::from));
+            let (ranks, (firsts, lasts)) =
+                (Vec::from_iter(sheet.deleted.iter().copied().map(Wide::from)), runs(sheet));
             let gone = match sheet {
                 Sheet { is_cleared: true, .. } => db.query_one(&clear, &[&id, &lane]).await?,
                 _ if ranks.is_empty() => return Ok(Growth::default()),
-                _ => db.query_one(&delete, &[&id, &lane, &ranks]).await?,
+                _ => db.query_one(&delete, &[&id, &lane, &ranks, &firsts, &lasts]).await?,
             };
             let (len, bytes): (i64, i64) = (gone.try_get(0)?, gone.try_get(1)?);
             Ok::<_, Trouble>(Growth { len: -len, bytes: -bytes })
@@ -195,6 +203,14 @@ impl Shared {
         }
         Ok(growth)
     }
+}
+
+/// The ends of each run of deleted ranks that one node gave out in a row. One look in the index finds a whole run.
+fn runs(sheet: &Sheet) -> (Vec<Wide>, Vec<Wide>) {
+    let mut ranks = Vec::from_iter(sheet.deleted.iter().copied());
+    ranks.sort_unstable();
+    let runs = ranks.chunk_by(|a, b| a.order == b.order && b.sequence - a.sequence == SLOTS);
+    runs.map(|run| (Wide::from(run[0]), Wide::from(run[run.len() - 1]))).unzip()
 }
 
 async fn write_values(db: &Object, values: &Values) -> Result<(), Trouble> {
