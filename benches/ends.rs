@@ -140,7 +140,6 @@ impl End {
     pub async fn queue(has_priorities: bool) -> Self {
         let (name, channel, mut arguments) =
             (unique("bench"), rabbit_channel().await, FieldTable::default());
-        arguments.insert("x-expires".into(), 600_000.into());
         if has_priorities {
             arguments.insert("x-max-priority".into(), 10.into());
         }

@@ -1,8 +1,10 @@
 //! Sends a batch as entries, and matches the receipts to them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use magnetar_proto::pb::{self, ServerError};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -21,8 +23,8 @@ const BATCH_BYTES: usize = 128 * KIB;
 /// Past this many, as a templated topic can make, the session starts afresh.
 const MAX_PRODUCERS: usize = 4096;
 
-pub struct Publication {
-    pub topic: String,
+pub struct Publication<'a> {
+    pub topic: Cow<'a, str>,
     pub record: Record,
     pub deliver_at: Option<Time>,
 }
@@ -50,14 +52,14 @@ struct Producer {
 }
 
 /// The messages of one entry, by their index in the batch.
-type Members<'a> = Vec<(usize, &'a Publication)>;
+type Members<'a> = Vec<(usize, &'a Publication<'a>)>;
 
 impl Publisher {
     pub fn new(cluster: Arc<Cluster>, compression: Compression) -> Self {
         Self { cluster, compression, link: Mutex::default() }
     }
 
-    pub async fn publish(&self, batch: &[Result<Publication, Verdict>], now: Time) -> Sent {
+    pub async fn publish(&self, batch: &[Result<Publication<'_>, Verdict>], now: Time) -> Sent {
         let mut kept = self.link.lock().await;
         // Whatever has come since the last batch says that the session is over.
         let usable = kept
@@ -69,7 +71,7 @@ impl Publisher {
                 Ok(session) => Link {
                     session,
                     producers: Vec::new(),
-                    topics: HashMap::new(),
+                    topics: HashMap::default(),
                     batches: fastrand::usize(..1 << 16),
                 },
                 Err(refusal) => return Sent::All(classify(&refusal)),
@@ -79,7 +81,7 @@ impl Publisher {
             .iter()
             .map(|each| each.as_ref().err().cloned().unwrap_or(Verdict::Unsent))
             .collect();
-        let mut unanswered = HashMap::new();
+        let mut unanswered = HashMap::default();
         for (id, members) in link.divide(batch, &mut verdicts).await {
             for members in entries(&members, link.producers[id].broker.max_entry) {
                 match link.producers[id].send(id as u64, members, self.compression, now) {
@@ -105,13 +107,14 @@ impl Link {
     /// Each producer's messages, in order.
     async fn divide<'a>(
         &mut self,
-        batch: &'a [Result<Publication, Verdict>],
+        batch: &'a [Result<Publication<'a>, Verdict>],
         verdicts: &mut [Verdict],
     ) -> BTreeMap<usize, Members<'a>> {
-        let (mut shares, mut refused) = (BTreeMap::<_, Members<'a>>::new(), HashMap::new());
+        let (mut shares, mut refused) = (BTreeMap::<_, Members<'a>>::new(), HashMap::default());
         self.batches += 1;
         for (index, publication) in batch.iter().enumerate() {
             let Ok(publication @ Publication { topic, record, .. }) = publication else { continue };
+            let topic = &**topic;
             if !self.topics.contains_key(topic)
                 && !refused.contains_key(topic)
                 && let Err(refusal) = self.open_topic(topic).await
@@ -185,9 +188,9 @@ impl Link {
 
 /// Only neighbours with one key share an entry. So the order of all is kept, and `key_shared` works.
 fn entries<'m, 'a>(
-    members: &'m [(usize, &'a Publication)],
+    members: &'m [(usize, &'a Publication<'a>)],
     max_entry: usize,
-) -> impl Iterator<Item = &'m [(usize, &'a Publication)]> {
+) -> impl Iterator<Item = &'m [(usize, &'a Publication<'a>)]> {
     let mut bytes = 0;
     members.chunk_by(move |(_, last), (_, next)| {
         bytes += last.record.size();
@@ -204,7 +207,7 @@ impl Producer {
     fn send(
         &mut self,
         producer_id: u64,
-        members: &[(usize, &Publication)],
+        members: &[(usize, &Publication<'_>)],
         compression: Compression,
         now: Time,
     ) -> Result<u64, Verdict> {

@@ -61,8 +61,10 @@ impl SinkOptions for PulsarSinkOptions {
             (None, None) => Delay::None,
         };
         let cluster = Cluster::compile(&self.url, self.token, self.tls)?;
+        let topic = compiler.parsed_template(&self.topic, Escape::Name, full_name)?;
         Ok(Output::Sink(Arc::new(PulsarSink {
-            topic: compiler.parsed_template(&self.topic, Escape::Name, full_name)?,
+            fixed_topic: topic.fixed().and_then(|topic| full_name(topic).ok()),
+            topic,
             key: self.key.map(|key| compiler.expression(&key)).transpose()?,
             delay,
             publisher: Publisher::new(cluster, self.compression),
@@ -72,6 +74,8 @@ impl SinkOptions for PulsarSinkOptions {
 
 struct PulsarSink {
     topic: Template,
+    /// In full.
+    fixed_topic: Option<String>,
     key: Option<Script>,
     delay: Delay,
     publisher: Publisher,
@@ -107,11 +111,11 @@ impl Sink for PulsarSink {
     }
 
     fn defaults(&self) -> SinkDefaults {
-        SinkDefaults::batches_of(2048)
+        SinkDefaults::batches_of(8192)
     }
 
     fn endpoint(&self) -> Option<String> {
-        Some(self.publisher.cluster.endpoint(&full_name(self.topic.fixed()?).ok()?))
+        Some(self.publisher.cluster.endpoint(self.fixed_topic.as_ref()?))
     }
 
     async fn send(&self, batch: &[Message]) -> Sent {
@@ -128,7 +132,7 @@ impl PulsarSink {
         message: &Message,
         now: Time,
         scanner: &mut Scanner,
-    ) -> Result<Publication, Verdict> {
+    ) -> Result<Publication<'_>, Verdict> {
         let key =
             self.key.as_ref().map(|key| key.get(message, scanner, script::to_bytes)).transpose()?;
         let record = Record::new(
@@ -137,7 +141,10 @@ impl PulsarSink {
             &message.headers,
         );
         Ok(Publication {
-            topic: self.topic.parse(message, scanner, full_name)?,
+            topic: match &self.fixed_topic {
+                Some(topic) => topic.into(),
+                None => self.topic.parse(message, scanner, full_name)?.into(),
+            },
             record: record.map_err(Verdict::rejected)?,
             deliver_at: match &self.delay {
                 Delay::None => None,

@@ -178,8 +178,12 @@ impl Engine {
                 .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
                 .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
         };
+        // Priorities and due times overlap all the same. Writes wait for a long merge, so the files are small.
+        let short_merges =
+            Leveled::default().with_l0_threshold(10).with_table_target_size(16 << 20);
         let in_order = || {
             options()
+                .compaction_strategy(Arc::new(short_merges))
                 .filter_policy(FilterPolicy::disabled())
                 .data_block_size_policy(BlockSizePolicy::all(16 << 10))
         };
