@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -15,7 +16,7 @@ use crate::flow::{
 };
 use crate::message::json::Scanner;
 use crate::message::{Envelope, Message};
-use crate::script::{self, Compiler, Escape, Script, Stop, Template};
+use crate::script::{self, Compiler, Escape, Parsed, Script, Stop};
 use crate::store::{Kind, QueueId};
 use crate::units::parse_duration;
 use crate::yaml::{Error, Text};
@@ -50,8 +51,7 @@ impl StageOptions for DelayOptions {
 
 /// A time worked out for each message.
 pub enum Deadline {
-    Fixed(std::time::Duration),
-    After(Template),
+    After(Parsed<Duration>),
     At(Box<Script>),
 }
 
@@ -69,15 +69,12 @@ impl Deadline {
     }
 
     fn after(text: &Text, compiler: &Compiler<'_>) -> Result<Self, Error> {
-        let template = compiler.parsed_template(text, Escape::None, parse_duration)?;
-        let fixed = template.fixed().and_then(|text| parse_duration(text).ok());
-        Ok(fixed.map_or(Self::After(template), Self::Fixed))
+        compiler.parsed_template(text, Escape::None, parse_duration).map(Self::After)
     }
 
     pub fn of(&self, message: &Message, now: Time, scanner: &mut Scanner) -> Result<Time, Stop> {
         match self {
-            Self::Fixed(duration) => Ok(now + *duration),
-            Self::After(template) => Ok(now + template.parse(message, scanner, parse_duration)?),
+            Self::After(duration) => Ok(now + *duration.get(message, scanner)?),
             Self::At(script) => script.get(message, scanner, script::to_time),
         }
     }

@@ -1,8 +1,10 @@
 //! `kafka`, on librdkafka.
 
+mod buffer;
 mod client;
 mod consumer;
 mod lag;
+mod member;
 mod sink;
 mod source;
 

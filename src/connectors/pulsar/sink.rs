@@ -1,6 +1,7 @@
 //! The `pulsar` sink: what to publish for each message.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -16,7 +17,7 @@ use crate::flow::Preview;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
-use crate::script::{self, Compiler, Escape, Script, Template};
+use crate::script::{self, Compiler, Escape, Parsed, Script};
 use crate::secret::Secret;
 use crate::tls::TlsOptions;
 use crate::units::parse_duration;
@@ -61,10 +62,8 @@ impl SinkOptions for PulsarSinkOptions {
             (None, None) => Delay::None,
         };
         let cluster = Cluster::compile(&self.url, self.token, self.tls)?;
-        let topic = compiler.parsed_template(&self.topic, Escape::Name, full_name)?;
         Ok(Output::Sink(Arc::new(PulsarSink {
-            fixed_topic: topic.fixed().and_then(|topic| full_name(topic).ok()),
-            topic,
+            topic: compiler.parsed_template(&self.topic, Escape::Name, full_name)?,
             key: self.key.map(|key| compiler.expression(&key)).transpose()?,
             delay,
             publisher: Publisher::new(cluster, self.compression),
@@ -73,9 +72,7 @@ impl SinkOptions for PulsarSinkOptions {
 }
 
 struct PulsarSink {
-    topic: Template,
-    /// In full.
-    fixed_topic: Option<String>,
+    topic: Parsed<String>,
     key: Option<Script>,
     delay: Delay,
     publisher: Publisher,
@@ -83,15 +80,15 @@ struct PulsarSink {
 
 enum Delay {
     None,
-    After(Template),
-    At(Template),
+    After(Parsed<Duration>),
+    At(Parsed<Time>),
 }
 
 #[async_trait]
 impl Sink for PulsarSink {
     fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
         let deliver_at = self.prepare(message, Time(0), scanner)?.deliver_at;
-        let mut preview = vec![("topic", self.topic.render(message, scanner)?.into())];
+        let mut preview = vec![("topic", self.topic.template.render(message, scanner)?.into())];
         if let Some(key) = &self.key {
             preview.push((
                 "key",
@@ -101,7 +98,7 @@ impl Sink for PulsarSink {
         match &self.delay {
             Delay::None => {}
             Delay::After(after) => {
-                preview.push(("deliver_after", after.render(message, scanner)?.into()));
+                preview.push(("deliver_after", after.template.render(message, scanner)?.into()));
             }
             Delay::At(_) => {
                 preview.push(("deliver_at", deliver_at.map(|time| time.to_string()).into()));
@@ -115,7 +112,7 @@ impl Sink for PulsarSink {
     }
 
     fn endpoint(&self) -> Option<String> {
-        Some(self.publisher.cluster.endpoint(self.fixed_topic.as_ref()?))
+        Some(self.publisher.cluster.endpoint(self.topic.fixed.as_ref()?))
     }
 
     async fn send(&self, batch: &[Message]) -> Sent {
@@ -141,15 +138,12 @@ impl PulsarSink {
             &message.headers,
         );
         Ok(Publication {
-            topic: match &self.fixed_topic {
-                Some(topic) => topic.into(),
-                None => self.topic.parse(message, scanner, full_name)?.into(),
-            },
+            topic: self.topic.get(message, scanner)?,
             record: record.map_err(Verdict::rejected)?,
             deliver_at: match &self.delay {
                 Delay::None => None,
-                Delay::After(after) => Some(now + after.parse(message, scanner, parse_duration)?),
-                Delay::At(at) => Some(at.parse(message, scanner, Time::parse)?),
+                Delay::After(after) => Some(now + *after.get(message, scanner)?),
+                Delay::At(at) => Some(*at.get(message, scanner)?),
             },
         })
     }
