@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use compact_str::CompactString;
 use foldhash::HashMap;
 use magnetar_proto::pb::{self, ServerError};
 use tokio::sync::Mutex;
@@ -24,7 +25,7 @@ const BATCH_BYTES: usize = 128 * KIB;
 const MAX_PRODUCERS: usize = 4096;
 
 pub struct Publication<'a> {
-    pub topic: Cow<'a, String>,
+    pub topic: Cow<'a, CompactString>,
     pub record: Record,
     pub deliver_at: Option<Time>,
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use compact_str::CompactString;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -63,7 +64,9 @@ impl SinkOptions for PulsarSinkOptions {
         };
         let cluster = Cluster::compile(&self.url, self.token, self.tls)?;
         Ok(Output::Sink(Arc::new(PulsarSink {
-            topic: compiler.parsed_template(&self.topic, Escape::Name, full_name)?,
+            topic: compiler.parsed_template(&self.topic, Escape::Name, |name| {
+                full_name(name).map(Into::into)
+            })?,
             key: self.key.map(|key| compiler.expression(&key)).transpose()?,
             delay,
             publisher: Publisher::new(cluster, self.compression),
@@ -72,7 +75,7 @@ impl SinkOptions for PulsarSinkOptions {
 }
 
 struct PulsarSink {
-    topic: Parsed<String>,
+    topic: Parsed<CompactString>,
     key: Option<Script>,
     delay: Delay,
     publisher: Publisher,
