@@ -282,7 +282,7 @@ fn wind_up(tables: &mut Tables, cancelled: &[Entry], now: Time) -> Result<(), st
     let mut discarded = Vec::new();
     for entry in cancelled {
         let Ok(message) = Message::decode(&entry.value) else { continue };
-        let upload = message.meta.upload();
+        let upload = message.meta.rare.as_ref().and_then(|rare| rare.upload);
         tables.apply(upload.map(upload::delete).as_slice())?;
         match message.meta.share().filter(|_| upload.is_some() && message.meta.download().is_none())
         {

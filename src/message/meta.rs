@@ -98,10 +98,6 @@ impl Meta {
         self.rare.as_ref()?.share
     }
 
-    pub fn upload(&self) -> Option<u64> {
-        self.rare.as_ref()?.upload
-    }
-
     pub fn take_share(&mut self) -> Option<Share> {
         self.rare.as_mut()?.share.take()
     }

@@ -33,7 +33,7 @@ pub use engine::{Outcome, error};
 pub use functions::FUNCTIONS;
 pub use mistakes::META;
 pub use plugins::Plugins;
-pub use template::{Escape, Parsed, Template};
+pub use template::{Escape, Template};
 
 use crate::message::json::{Malformed, Scanner};
 use crate::message::{Format, Headers, Message};

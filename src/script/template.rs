@@ -31,25 +31,6 @@ pub struct Template {
     escape: Escape,
 }
 
-/// A template whose text stands for a value. A fixed one is parsed once.
-pub struct Parsed<T> {
-    pub template: Template,
-    /// The value, if it is the same for every message.
-    pub fixed: Option<T>,
-    parse: Parser<T>,
-}
-
-type Parser<T> = fn(&str) -> Result<T, String>;
-
-impl<T: Clone> Parsed<T> {
-    pub fn get(&self, message: &Message, scanner: &mut Scanner) -> Result<Cow<'_, T>, Stop> {
-        match &self.fixed {
-            Some(value) => Ok(Cow::Borrowed(value)),
-            None => self.template.parse(message, scanner, self.parse).map(Cow::Owned),
-        }
-    }
-}
-
 enum Part {
     Fixed(String),
     Value(Box<Script>),
@@ -79,9 +60,13 @@ impl Compiler<'_> {
         &self,
         text: &Text,
         escape: Escape,
-        parse: Parser<T>,
-    ) -> Result<Parsed<T>, Error> {
-        self.template(text, escape)?.parsed(parse).map_err(|problem| Error::at(text.span, problem))
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<Template, Error> {
+        let template = self.template(text, escape)?;
+        match template.fixed().map(parse) {
+            Some(Err(problem)) => Err(Error::at(text.span, problem)),
+            _ => Ok(template),
+        }
     }
 }
 
@@ -106,10 +91,6 @@ fn expression_length(source: &str) -> Option<usize> {
 impl Template {
     pub fn of(fixed: &str) -> Self {
         Self { parts: vec![Part::Fixed(fixed.into())], escape: Escape::None }
-    }
-
-    pub fn parsed<T>(self, parse: Parser<T>) -> Result<Parsed<T>, String> {
-        Ok(Parsed { fixed: self.fixed().map(parse).transpose()?, template: self, parse })
     }
 
     /// The text, if it is the same for every message.

@@ -2,7 +2,6 @@
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -16,7 +15,7 @@ use crate::flow::{
 };
 use crate::message::json::Scanner;
 use crate::message::{Envelope, Message};
-use crate::script::{self, Compiler, Escape, Parsed, Script, Stop};
+use crate::script::{self, Compiler, Escape, Script, Stop, Template};
 use crate::store::{Kind, QueueId};
 use crate::units::parse_duration;
 use crate::yaml::{Error, Text};
@@ -51,7 +50,8 @@ impl StageOptions for DelayOptions {
 
 /// A time worked out for each message.
 pub enum Deadline {
-    After(Parsed<Duration>),
+    Fixed(std::time::Duration),
+    After(Template),
     At(Box<Script>),
 }
 
@@ -69,12 +69,15 @@ impl Deadline {
     }
 
     fn after(text: &Text, compiler: &Compiler<'_>) -> Result<Self, Error> {
-        compiler.parsed_template(text, Escape::None, parse_duration).map(Self::After)
+        let template = compiler.parsed_template(text, Escape::None, parse_duration)?;
+        let fixed = template.fixed().and_then(|text| parse_duration(text).ok());
+        Ok(fixed.map_or(Self::After(template), Self::Fixed))
     }
 
     pub fn of(&self, message: &Message, now: Time, scanner: &mut Scanner) -> Result<Time, Stop> {
         match self {
-            Self::After(duration) => Ok(now + *duration.get(message, scanner)?),
+            Self::Fixed(duration) => Ok(now + *duration),
+            Self::After(template) => Ok(now + template.parse(message, scanner, parse_duration)?),
             Self::At(script) => script.get(message, scanner, script::to_time),
         }
     }

@@ -16,7 +16,7 @@ use crate::flow::state::Slot;
 use crate::flow::{Batch, Conveyor, Demand, Next, Node, Outlet, Site, Stage, StageKind};
 use crate::message::Message;
 use crate::message::json::Scanner;
-use crate::script::{self, Compiler, Escape, Parsed, Script, Stop};
+use crate::script::{self, Compiler, Escape, Script, Stop, Template};
 use crate::store::{self, QueueId, Table};
 use crate::units::{Zone, parse_duration};
 use crate::yaml::{Error, Text};
@@ -95,7 +95,7 @@ impl StageOptions for QuotaOptions {
 
 struct Quota {
     key: Option<Script>,
-    limit: Parsed<f64>,
+    limit: Template,
     cost: Option<Script>,
     per: Per,
     zone: Zone,
@@ -125,7 +125,7 @@ impl Quota {
             account: [b"a", &key[..]].concat().into(),
             receipt: [b"r", message.meta.id().as_bytes(), b"\xFF", &key[..]].concat().into(),
             cost: cost.transpose()?.unwrap_or(1.0),
-            limit: *self.limit.get(message, scanner)?,
+            limit: self.limit.parse(message, scanner, parse_limit)?,
         })
     }
 

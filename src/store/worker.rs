@@ -75,12 +75,6 @@ pub struct Group {
     pub answers: Vec<Answer>,
 }
 
-impl Group {
-    pub fn needs_sync(&self) -> bool {
-        self.transactions.iter().any(|transaction| transaction.needs_sync())
-    }
-}
-
 /// For each queue, a number that changes when another node has changed the queue.
 pub type Editions = BTreeMap<QueueId, u64>;
 

@@ -34,7 +34,7 @@ impl SinkOptions for FileSinkOptions {
         let not_empty =
             |path: &str| if path.is_empty() { Err("`path` is empty".into()) } else { Ok(()) };
         Ok(Output::Sink(Arc::new(FileSink {
-            path: compiler.parsed_template(&self.path, Escape::Path, not_empty)?.template,
+            path: compiler.parsed_template(&self.path, Escape::Path, not_empty)?,
         })))
     }
 }

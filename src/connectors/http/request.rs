@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::time::Duration;
 
 use bytes::Bytes;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
@@ -17,7 +16,7 @@ use crate::flow::trace;
 use crate::flow::{Route, SinkDefaults, Verdict};
 use crate::message::json::Scanner;
 use crate::message::{Death, Format, Message};
-use crate::script::{self, Compiler, Escape, Parsed, Script, Stop};
+use crate::script::{self, Compiler, Escape, Script, Stop, Template};
 use crate::tls::Tls;
 use crate::units::parse_duration;
 use crate::yaml::Error;
@@ -36,11 +35,13 @@ pub enum StatusKind {
 
 pub struct Requester {
     client: Client,
-    url: Parsed<Url>,
-    method: Parsed<Method>,
-    headers: Vec<(HeaderName, Parsed<HeaderValue>)>,
+    url: Template,
+    /// Parsed once if the URL is the same for every message.
+    fixed_url: Option<Url>,
+    method: Template,
+    headers: Vec<(HeaderName, Template)>,
     body: Option<Script>,
-    timeout: Option<Parsed<Duration>>,
+    timeout: Option<Template>,
     status: BTreeMap<String, StatusKind>,
 }
 
@@ -55,11 +56,6 @@ pub fn parse_url(text: &str) -> Result<Url, String> {
 
 pub fn parse_method(text: &str) -> Result<Method, String> {
     text.to_ascii_uppercase().parse().map_err(|_| format!("`{text}` is not an HTTP method"))
-}
-
-fn parse_header(text: &str) -> Result<HeaderValue, String> {
-    HeaderValue::from_bytes(text.as_bytes())
-        .map_err(|_| "a header cannot hold a line break or a control character".into())
 }
 
 /// Text and bytes are sent as they are, and anything else as JSON.
@@ -80,15 +76,18 @@ impl Requester {
         compiler: &Compiler<'_>,
     ) -> Result<Self, Error> {
         let url = compiler.parsed_template(&options.url, Escape::Url, parse_url)?;
-        let prefix = url.template.prefix();
-        if !prefix.is_empty() && !prefix.to_ascii_lowercase().starts_with("http") {
+        if !url.prefix().is_empty() && !url.prefix().to_ascii_lowercase().starts_with("http") {
             return Err(Error::at(options.url.span, "the URL must start with http:// or https://"));
         }
         let header = |(name, value): (&String, &crate::yaml::Text)| {
             let name = name
                 .parse()
                 .map_err(|_| Error::at(value.span, format!("`{name}` is not a header name")))?;
-            Ok((name, compiler.parsed_template(value, Escape::Header, parse_header)?))
+            let check = |text: &str| {
+                HeaderValue::from_bytes(text.as_bytes())
+                    .map_err(|_| "a header cannot hold a line break".into())
+            };
+            Ok((name, compiler.parsed_template(value, Escape::Header, check)?))
         };
         let is_status = |code: &str| {
             matches!(
@@ -105,7 +104,8 @@ impl Requester {
             .timeout
             .map(|text| compiler.parsed_template(&text, Escape::None, parse_duration))
             .transpose()?;
-        let usual_timeout = timeout.as_ref().and_then(|timeout| timeout.fixed);
+        let usual_timeout =
+            timeout.as_ref().and_then(|timeout| parse_duration(timeout.fixed()?).ok());
         let method = options
             .method
             .unwrap_or(crate::yaml::Text { text: default_method.into(), span: options.url.span });
@@ -114,6 +114,7 @@ impl Requester {
                 Tls::compile(options.tls)?,
                 usual_timeout.unwrap_or(DEFAULT_TIMEOUT),
             ),
+            fixed_url: url.fixed().and_then(|url| parse_url(url).ok()),
             url,
             method: compiler.parsed_template(&method, Escape::None, parse_method)?,
             headers: options.headers.iter().map(header).collect::<Result<_, Error>>()?,
@@ -124,13 +125,13 @@ impl Requester {
     }
 
     pub fn fixed_url(&self) -> Option<&Url> {
-        self.url.fixed.as_ref()
+        self.fixed_url.as_ref()
     }
 
     /// Whether a `{{ }}` comes before the end of the host.
     pub fn has_many_hosts(&self) -> bool {
-        let after_scheme = self.url.template.prefix().split_once("://").map(|(_, rest)| rest);
-        self.url.fixed.is_none() && !after_scheme.is_some_and(|rest| rest.contains(['/', '?']))
+        let after_scheme = self.url.prefix().split_once("://").map(|(_, rest)| rest);
+        self.fixed_url.is_none() && !after_scheme.is_some_and(|rest| rest.contains(['/', '?']))
     }
 
     pub fn defaults(&self) -> SinkDefaults {
@@ -146,13 +147,13 @@ impl Requester {
     ) -> Result<Route, Stop> {
         let mut route = Route::default();
         if self.has_many_hosts() {
-            let url = self.url.get(message, scanner)?;
+            let url = self.url.parse(message, scanner, parse_url)?;
             route.destination = url[url::Position::BeforeHost..url::Position::AfterPort].into();
         }
         if batched {
-            let templates = [&self.url.template, &self.method.template]
+            let templates = [&self.url, &self.method]
                 .into_iter()
-                .chain(self.headers.iter().map(|(_, value)| &value.template));
+                .chain(self.headers.iter().map(|(_, value)| value));
             let rendered = templates
                 .map(|template| template.render(message, scanner))
                 .collect::<Result<Vec<_>, _>>()?;
@@ -182,7 +183,10 @@ impl Requester {
         batch: Option<Bytes>,
         scanner: &mut Scanner,
     ) -> Result<Request, Stop> {
-        let url = self.url.get(message, scanner)?.into_owned();
+        let url = self
+            .fixed_url
+            .clone()
+            .map_or_else(|| self.url.parse(message, scanner, parse_url), Ok)?;
         let mut request = self.head(url, message, scanner)?;
         let has_body =
             self.body.is_some() || !matches!(*request.method(), Method::GET | Method::HEAD);
@@ -207,9 +211,12 @@ impl Requester {
             request.headers_mut().entry(CONTENT_TYPE).or_insert(content_type);
             *request.body_mut() = Some(body.into());
         }
-        let timeout =
-            self.timeout.as_ref().map(|timeout| timeout.get(message, scanner)).transpose()?;
-        *request.timeout_mut() = Some(timeout.map_or(DEFAULT_TIMEOUT, |timeout| *timeout));
+        let timeout = self
+            .timeout
+            .as_ref()
+            .map(|timeout| timeout.parse(message, scanner, parse_duration))
+            .transpose()?;
+        *request.timeout_mut() = Some(timeout.unwrap_or(DEFAULT_TIMEOUT));
         Ok(request)
     }
 
@@ -220,7 +227,7 @@ impl Requester {
         message: &Message,
         scanner: &mut Scanner,
     ) -> Result<Request, Stop> {
-        let method = self.method.get(message, scanner)?.into_owned();
+        let method = self.method.parse(message, scanner, parse_method)?;
         let mut headers = HeaderMap::new();
         headers.extend(
             take_credentials(&mut url).map(|value| (reqwest::header::AUTHORIZATION, value)),
@@ -232,8 +239,12 @@ impl Requester {
                     .map(|value| (HeaderName::from_static(name), value)),
             );
         }
-        for (name, value) in &self.headers {
-            headers.insert(name, value.get(message, scanner)?.into_owned());
+        for (name, template) in &self.headers {
+            let parse = |text: &str| {
+                HeaderValue::from_bytes(text.as_bytes())
+                    .map_err(|_| format!("`{name}` has a control character"))
+            };
+            headers.insert(name, template.parse(message, scanner, parse)?);
         }
         let mut request = Request::new(method, url);
         *request.headers_mut() = headers;

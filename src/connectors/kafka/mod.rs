@@ -1,10 +1,8 @@
 //! `kafka`, on librdkafka.
 
-mod buffer;
 mod client;
 mod consumer;
 mod lag;
-mod member;
 mod sink;
 mod source;
 

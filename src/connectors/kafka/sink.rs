@@ -85,7 +85,7 @@ impl SinkOptions for KafkaSinkOptions {
         ])?;
         Ok(Output::Sink(Arc::new(KafkaSink {
             config,
-            topic: compiler.parsed_template(&topic, Escape::None, check_topic)?.template,
+            topic: compiler.parsed_template(&topic, Escape::None, check_topic)?,
             key: key.map(|key| compiler.expression(&key)).transpose()?,
             producer: Mutex::default(),
         })))

@@ -9,9 +9,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::sync::oneshot;
 
-use super::buffer::{News, Shared};
 use super::client::{self, Cluster, Sasl};
-use super::consumer;
+use super::consumer::{self, News, Shared};
 use crate::connectors::{Input, SourceOptions, SourcePlan, SourceSetup};
 use crate::flow::{Arrival, Limit, Source, SourceError};
 use crate::formats::Reading;

@@ -57,7 +57,7 @@ struct Declare {
 
 impl SinkOptions for PubSubSinkOptions {
     fn compile(self, compiler: &Compiler<'_>, _: SinkUse) -> Result<Output, Error> {
-        let topic = compiler.parsed_template(&self.topic, Escape::Name, check_name)?.template;
+        let topic = compiler.parsed_template(&self.topic, Escape::Name, check_name)?;
         let declare = match self.declare {
             None | Some(Shorthand::Short(false)) => None,
             Some(Shorthand::Short(true)) => Some(Vec::new()),

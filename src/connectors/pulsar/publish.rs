@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use compact_str::CompactString;
 use foldhash::HashMap;
 use magnetar_proto::pb::{self, ServerError};
 use tokio::sync::Mutex;
@@ -25,7 +24,7 @@ const BATCH_BYTES: usize = 128 * KIB;
 const MAX_PRODUCERS: usize = 4096;
 
 pub struct Publication<'a> {
-    pub topic: Cow<'a, CompactString>,
+    pub topic: Cow<'a, str>,
     pub record: Record,
     pub deliver_at: Option<Time>,
 }
@@ -115,7 +114,7 @@ impl Link {
         self.batches += 1;
         for (index, publication) in batch.iter().enumerate() {
             let Ok(publication @ Publication { topic, record, .. }) = publication else { continue };
-            let topic = topic.as_str();
+            let topic = &**topic;
             if !self.topics.contains_key(topic)
                 && !refused.contains_key(topic)
                 && let Err(refusal) = self.open_topic(topic).await

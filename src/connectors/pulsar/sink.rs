@@ -1,10 +1,8 @@
 //! The `pulsar` sink: what to publish for each message.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
-use compact_str::CompactString;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -18,7 +16,7 @@ use crate::flow::Preview;
 use crate::flow::{Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
-use crate::script::{self, Compiler, Escape, Parsed, Script};
+use crate::script::{self, Compiler, Escape, Script, Template};
 use crate::secret::Secret;
 use crate::tls::TlsOptions;
 use crate::units::parse_duration;
@@ -63,10 +61,10 @@ impl SinkOptions for PulsarSinkOptions {
             (None, None) => Delay::None,
         };
         let cluster = Cluster::compile(&self.url, self.token, self.tls)?;
+        let topic = compiler.parsed_template(&self.topic, Escape::Name, full_name)?;
         Ok(Output::Sink(Arc::new(PulsarSink {
-            topic: compiler.parsed_template(&self.topic, Escape::Name, |name| {
-                full_name(name).map(Into::into)
-            })?,
+            fixed_topic: topic.fixed().and_then(|topic| full_name(topic).ok()),
+            topic,
             key: self.key.map(|key| compiler.expression(&key)).transpose()?,
             delay,
             publisher: Publisher::new(cluster, self.compression),
@@ -75,7 +73,9 @@ impl SinkOptions for PulsarSinkOptions {
 }
 
 struct PulsarSink {
-    topic: Parsed<CompactString>,
+    topic: Template,
+    /// In full.
+    fixed_topic: Option<String>,
     key: Option<Script>,
     delay: Delay,
     publisher: Publisher,
@@ -83,15 +83,15 @@ struct PulsarSink {
 
 enum Delay {
     None,
-    After(Parsed<Duration>),
-    At(Parsed<Time>),
+    After(Template),
+    At(Template),
 }
 
 #[async_trait]
 impl Sink for PulsarSink {
     fn preview(&self, message: &Message, scanner: &mut Scanner) -> Result<Preview, Verdict> {
         let deliver_at = self.prepare(message, Time(0), scanner)?.deliver_at;
-        let mut preview = vec![("topic", self.topic.template.render(message, scanner)?.into())];
+        let mut preview = vec![("topic", self.topic.render(message, scanner)?.into())];
         if let Some(key) = &self.key {
             preview.push((
                 "key",
@@ -101,7 +101,7 @@ impl Sink for PulsarSink {
         match &self.delay {
             Delay::None => {}
             Delay::After(after) => {
-                preview.push(("deliver_after", after.template.render(message, scanner)?.into()));
+                preview.push(("deliver_after", after.render(message, scanner)?.into()));
             }
             Delay::At(_) => {
                 preview.push(("deliver_at", deliver_at.map(|time| time.to_string()).into()));
@@ -115,7 +115,7 @@ impl Sink for PulsarSink {
     }
 
     fn endpoint(&self) -> Option<String> {
-        Some(self.publisher.cluster.endpoint(self.topic.fixed.as_ref()?))
+        Some(self.publisher.cluster.endpoint(self.fixed_topic.as_ref()?))
     }
 
     async fn send(&self, batch: &[Message]) -> Sent {
@@ -141,12 +141,15 @@ impl PulsarSink {
             &message.headers,
         );
         Ok(Publication {
-            topic: self.topic.get(message, scanner)?,
+            topic: match &self.fixed_topic {
+                Some(topic) => topic.into(),
+                None => self.topic.parse(message, scanner, full_name)?.into(),
+            },
             record: record.map_err(Verdict::rejected)?,
             deliver_at: match &self.delay {
                 Delay::None => None,
-                Delay::After(after) => Some(now + *after.get(message, scanner)?),
-                Delay::At(at) => Some(*at.get(message, scanner)?),
+                Delay::After(after) => Some(now + after.parse(message, scanner, parse_duration)?),
+                Delay::At(at) => Some(at.parse(message, scanner, Time::parse)?),
             },
         })
     }

@@ -18,7 +18,7 @@ use crate::flow::Preview;
 use crate::flow::{Route, Sent, Sink, SinkDefaults, Verdict};
 use crate::message::Message;
 use crate::message::json::Scanner;
-use crate::script::{Compiler, Escape, Parsed, Stop, Template};
+use crate::script::{Compiler, Escape, Stop, Template};
 use crate::secret::Secret;
 use crate::tls::TlsOptions;
 use crate::units::parse_duration;
@@ -97,9 +97,8 @@ fn parse_delay(text: &str) -> Result<u32, String> {
 
 impl SinkOptions for RabbitSinkOptions {
     fn compile(self, compiler: &Compiler<'_>, _: SinkUse) -> Result<Output, Error> {
-        let name = |text: Option<Text>| -> Result<_, Error> {
-            text.map(|text| Ok(compiler.parsed_template(&text, Escape::None, short)?.template))
-                .transpose()
+        let name = |text: Option<Text>| {
+            text.map(|text| compiler.parsed_template(&text, Escape::None, short)).transpose()
         };
         let (exchange, routing_key) = (name(self.exchange)?, name(self.routing_key)?);
         let (fixed_exchange, fixed_key) = (
@@ -129,10 +128,9 @@ impl SinkOptions for RabbitSinkOptions {
             }
         };
         let header = |(name, value): (&String, &Text)| match name.as_str() {
-            DELAY_HEADER => Ok((
-                name.clone(),
-                compiler.parsed_template(value, Escape::None, parse_delay)?.template,
-            )),
+            DELAY_HEADER => {
+                Ok((name.clone(), compiler.parsed_template(value, Escape::None, parse_delay)?))
+            }
             _ => Ok((name.clone(), compiler.template(value, Escape::Header)?)),
         };
         let kind = declared_exchange.as_ref().and_then(|exchange| exchange.kind.as_ref());
@@ -161,8 +159,8 @@ struct RabbitSink {
     publisher: Publisher,
     exchange: Template,
     routing_key: Template,
-    priority: Option<Parsed<u8>>,
-    expiration: Option<Parsed<u64>>,
+    priority: Option<Template>,
+    expiration: Option<Template>,
     headers: Vec<(String, Template)>,
     /// The exchange is a delayed-message one.
     delays: bool,
@@ -273,14 +271,15 @@ impl RabbitSink {
         let own_priority = self
             .priority
             .as_ref()
-            .map(|priority| priority.get(message, scanner).map(|number| *number))
+            .map(|priority| priority.parse(message, scanner, parse_priority))
             .transpose()?;
         if let Some(priority) = own_priority.or(message.meta.priority.map(|number| number as u8)) {
             properties = properties.with_priority(priority);
         }
         if let Some(expiration) = &self.expiration {
-            properties =
-                properties.with_expiration(expiration.get(message, scanner)?.to_string().into());
+            properties = properties.with_expiration(
+                expiration.parse(message, scanner, parse_millis)?.to_string().into(),
+            );
         }
         let exchange = self.exchange.parse(message, scanner, short)?;
         let is_delayed = self.delays

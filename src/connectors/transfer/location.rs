@@ -119,7 +119,7 @@ impl Locator {
         Ok(Self {
             url: match is_local {
                 true => compiler.template(url, Escape::Name)?,
-                false => compiler.parsed_template(url, Escape::Url, parse_remote)?.template,
+                false => compiler.parsed_template(url, Escape::Url, parse_remote)?,
             },
             is_local,
             ssh: [

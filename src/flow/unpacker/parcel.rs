@@ -61,8 +61,7 @@ impl Parcel {
 
     /// Whether reading it neither waits for anything nor takes as long as a change of threads.
     pub fn is_quick(&self, store: &store::Store) -> bool {
-        let is_in_memory =
-            self.message.meta.upload().is_none() && self.message.meta.download().is_none();
+        let is_in_memory = self.upload().is_none() && self.message.meta.download().is_none();
         let payload = self.message.bytes();
         is_in_memory
             && !store.is_shared()
@@ -70,13 +69,17 @@ impl Parcel {
             && !self.reading.format.is_table()
     }
 
+    fn upload(&self) -> Option<u64> {
+        self.message.meta.rare.as_ref()?.upload
+    }
+
     /// As opposed to a payload or a downloaded file, which may be a part of one.
     pub fn is_job(&self) -> bool {
-        self.message.meta.upload().is_some() && self.message.meta.download().is_none()
+        self.upload().is_some() && self.message.meta.download().is_none()
     }
 
     fn records(&self, store: &store::Store) -> Box<dyn Records> {
-        if let Some(lane) = self.message.meta.upload() {
+        if let Some(lane) = self.upload() {
             return self.reading.records(upload::Reader::new(store, lane));
         }
         if let Some(download) = self.message.meta.download() {
@@ -109,7 +112,7 @@ impl Parcel {
 
     /// Reads until there is something to pass on, and a little further to find the end of a small parcel.
     pub fn read_on(&mut self, context: &Context, queue: &QueueId) -> io::Result<()> {
-        if self.message.meta.upload().is_some() && !self.is_own(&context.store, queue)? {
+        if self.upload().is_some() && !self.is_own(&context.store, queue)? {
             self.progress = Progress::Ended;
         }
         if matches!(self.progress, Progress::Unopened) {

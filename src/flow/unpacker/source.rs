@@ -152,7 +152,7 @@ impl Parcels {
 
     fn begin(&mut self, entry: &Entry) {
         let (rank, message) = (entry.rank, hold::decode(&self.queue, &entry.value));
-        let upload = message.as_ref().and_then(|message| message.meta.upload());
+        let upload = message.as_ref().and_then(|message| message.meta.rare.as_ref()?.upload);
         self.unsettled.insert(
             rank.sequence,
             Unsettled { rank, upload, watermark: Watermark::default(), is_read: false },

@@ -90,7 +90,7 @@ impl State {
             queues.tally()?;
         }
         // A transaction that only read has nothing to sync, unless what it read is itself unsynced.
-        let sync = group.needs_sync();
+        let sync = group.transactions.iter().any(|transaction| transaction.needs_sync());
         if queues.has_staged() || (sync && *has_unsynced) {
             *has_unsynced = true;
             queues.disk().create()?;

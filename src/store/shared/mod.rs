@@ -145,7 +145,7 @@ impl Shared {
             self.poll(db).await?;
         }
         if !group.is_staged {
-            self.in_doubt = self.write(db, group).await?;
+            self.in_doubt = self.write(db, &mut group.transactions).await?;
             if self.in_doubt.is_some() {
                 db.batch_execute("COMMIT").await?;
             }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use deadpool_postgres::Object;
-use foldhash::HashSet;
 use futures_util::future::{try_join, try_join_all};
 
 use super::schema::{self, Wide, address};
@@ -12,7 +11,6 @@ use super::sketch::{Known, Sheet, Sketch};
 use super::{Effects, Shared, Trouble, affinity, read};
 use crate::store::sequence::SLOTS;
 use crate::store::transaction::Transaction;
-use crate::store::worker::Group;
 use crate::store::{Kind, QueueId, Rank, Tables};
 
 /// The ranks `$3`, which lie in the runs from `$4` to `$5`. Each run is found by a subquery of its own: left to
@@ -80,16 +78,14 @@ impl Shared {
     pub(super) async fn write(
         &self,
         db: &Object,
-        group: &mut Group,
+        transactions: &mut [Box<dyn Transaction>],
     ) -> Result<Option<Effects>, Trouble> {
-        let mut begin = if group.needs_sync() {
-            "BEGIN;"
-        } else {
-            "BEGIN; SET LOCAL synchronous_commit = off;"
-        };
+        let needs_sync = transactions.iter().any(|transaction| transaction.needs_sync());
+        let mut begin =
+            if needs_sync { "BEGIN;" } else { "BEGIN; SET LOCAL synchronous_commit = off;" };
         let mut known = BTreeMap::new();
         let (mut sheets, values) = loop {
-            let (sheets, values) = self.sketch(&known, &mut group.transactions)?;
+            let (sheets, values) = self.sketch(&known, transactions)?;
             let missed = Vec::from_iter(sheets.iter().filter(|(_, sheet)| sheet.has_missed()));
             if missed.is_empty() {
                 break (sheets, values);
@@ -168,7 +164,8 @@ impl Shared {
         let (delete, clear) = (db.prepare_cached(DELETE).await?, db.prepare_cached(CLEAR).await?);
         let shrink = async |queue, sheet: &Sheet| {
             let (id, lane) = address(queue);
-            let [ranks, firsts, lasts] = in_runs(&sheet.deleted);
+            let (ranks, (firsts, lasts)) =
+                (Vec::from_iter(sheet.deleted.iter().copied().map(Wide::from)), runs(sheet));
             let gone = match sheet {
                 Sheet { is_cleared: true, .. } => db.query_one(&clear, &[&id, &lane]).await?,
                 _ if ranks.is_empty() => return Ok(Growth::default()),
@@ -208,15 +205,12 @@ impl Shared {
     }
 }
 
-/// The ranks, and the first and the last of each run that one node gave out in a row. One look in the index finds
-/// a whole run.
-fn in_runs(ranks: &HashSet<Rank>) -> [Vec<Wide>; 3] {
-    let mut ranks = Vec::from_iter(ranks.iter().copied());
+/// The ends of each run of deleted ranks that one node gave out in a row. One look in the index finds a whole run.
+fn runs(sheet: &Sheet) -> (Vec<Wide>, Vec<Wide>) {
+    let mut ranks = Vec::from_iter(sheet.deleted.iter().copied());
     ranks.sort_unstable();
     let runs = ranks.chunk_by(|a, b| a.order == b.order && b.sequence - a.sequence == SLOTS);
-    let (firsts, lasts) =
-        runs.map(|run| (Wide::from(run[0]), Wide::from(run[run.len() - 1]))).unzip();
-    [ranks.into_iter().map(Wide::from).collect(), firsts, lasts]
+    runs.map(|run| (Wide::from(run[0]), Wide::from(run[run.len() - 1]))).unzip()
 }
 
 async fn write_values(db: &Object, values: &Values) -> Result<(), Trouble> {
